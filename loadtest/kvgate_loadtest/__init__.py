@@ -1,0 +1,1 @@
+"""A simulated vLLM, workloads and benchmarks for kvgate."""

@@ -1,0 +1,1 @@
+"""An OpenAI-compatible admission-control proxy for vLLM."""

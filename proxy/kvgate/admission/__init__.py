@@ -1,0 +1,1 @@
+"""The admission core: synchronous and pure. Events and `now` go in, decisions come out."""

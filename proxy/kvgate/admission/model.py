@@ -1,0 +1,167 @@
+"""What the admission core is told, and what it reports."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+from kvgate.outcome import Refusal
+
+TOKEN_BYTES = 4
+
+
+class Priority(StrEnum):
+    INTERACTIVE = "interactive"
+    STANDARD = "standard"
+    BATCH = "batch"
+
+    @property
+    def rank(self) -> int:
+        """Lower runs first, as in vLLM's `priority` field."""
+        return _RANK[self]
+
+
+_RANK = {priority: rank for rank, priority in enumerate(Priority)}
+
+
+@dataclass(frozen=True, slots=True)
+class TenantPolicy:
+    name: str
+    priority: Priority = Priority.STANDARD
+    weight: float = 1.0
+    max_wait_seconds: float = 20.0
+    standing_wait_seconds: float = 2.5
+    max_concurrent: int | None = None  # sequences, over all models
+    max_kv_share: float | None = None  # of one model's capacity
+
+
+@dataclass(frozen=True, slots=True)
+class QueueLimits:
+    """Bounds on one model's queue."""
+
+    max_requests: int = 10_000
+    max_bytes: int = 1 << 30
+
+
+@dataclass(frozen=True, slots=True)
+class PoolSpec:
+    """One engine's KV cache."""
+
+    capacity_tokens: int | None  # None if unknown: then `max_num_seqs` must be given
+    block_size: int = 16
+    max_num_seqs: int | None = None  # None to learn it
+    prefix_caching: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """One engine's metrics at one scrape. None means that the series was missing."""
+
+    kv_usage: float | None = None  # 0..1
+    num_running: int | None = None
+    num_waiting: int | None = None
+    preemptions_total: float | None = None
+    generation_tokens_total: float | None = None
+    prompt_tokens_total: float | None = None
+    cached_tokens_total: float | None = None  # the part of the prompt tokens that hit the cache
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    prompt_tokens: int
+    output_tokens: int  # over all sequences
+    cached_tokens: int | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    """One client request. It has one sequence for each prompt and each of its `n` choices."""
+
+    tenant: str
+    model: str  # the queue: a base model, also for its adapters and aliases
+    prompts: Sequence[bytes]  # token ids, packed as by array("I")
+    max_tokens: int  # per sequence, after the window check; 0 for embeddings
+    n: int = 1
+    stream: bool = False
+    forced_output: bool = False  # the answer will run to `max_tokens`
+    cache_namespace: str = ""  # adapter and `cache_salt`: prefixes match only within one
+    reads_cache: bool = True
+    num_bytes: int = 0  # memory held while it waits
+    max_wait_seconds: float | None = None  # the client's own bound, if it gave one
+    shadow: bool = False  # start at once, and report what would have happened
+
+    # The relay adds to this as events arrive: a call for each would cost too much.
+    num_events: int = 0
+
+    @property
+    def num_sequences(self) -> int:
+        return len(self.prompts) * self.n
+
+    @property
+    def num_prompt_tokens(self) -> int:
+        return sum(map(len, self.prompts)) // TOKEN_BYTES
+
+
+@dataclass(frozen=True, slots=True)
+class Start:
+    """Send the request to this pool now. Its room is reserved until it is finished."""
+
+    request: Request
+    pool: str
+    num_cached_tokens: int  # predicted
+    # For a shadow request: what enforcing would have done instead of starting it at once.
+    would_wait_seconds: float = 0.0
+    would_refuse: Refusal | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Refuse:
+    """The request has left the queue, and holds nothing."""
+
+    request: Request
+    refusal: Refusal
+
+
+Decision = Start | Refuse
+
+
+class Limit(StrEnum):
+    """What keeps the next request waiting."""
+
+    NOTHING = "nothing"
+    KV_CACHE = "kv_cache"
+    PREFILL = "prefill"
+    SEQUENCES = "sequences"
+    CONVERSATIONS = "conversations"
+    TENANT = "tenant"
+    NO_REPLICA = "no_replica"
+
+
+@dataclass(frozen=True, slots=True)
+class PoolStatus:
+    name: str
+    available: bool
+    capacity_tokens: int | None
+    reserved_tokens: int  # held by our running requests, by the ledger
+    observed_tokens: int | None  # in use at the last scrape
+    foreign_tokens: int  # the part of that which is not ours
+    num_running: int  # sequences
+    max_num_seqs: int | None  # given or learned
+    prefill_tokens_per_second: float
+    seconds_per_output_token: float
+
+
+@dataclass(frozen=True, slots=True)
+class TenantStatus:
+    name: str
+    num_waiting: int  # requests
+    num_running: int  # requests
+
+
+@dataclass(frozen=True, slots=True)
+class ModelStatus:
+    name: str
+    limit: Limit
+    waiting_tokens: int  # prompt tokens in the queue
+    predicted_wait_seconds: dict[Priority, float]
+    pools: list[PoolStatus]
+    tenants: list[TenantStatus]
