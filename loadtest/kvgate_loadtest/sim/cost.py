@@ -1,0 +1,40 @@
+"""How long an engine step takes, for both the simulator and the rig.
+
+This is a roofline estimate for an 8B model on an L40S-class card, not a GPU measurement. The rig
+imports this file from vLLM's own environment, so it uses the standard library only.
+"""
+
+import math
+import random
+from collections.abc import Iterable
+
+WEIGHTS_READ_SECONDS = 20e-3
+KV_READ_SECONDS_PER_TOKEN = 160e-9
+COMPUTE_SECONDS_PER_TOKEN = 80e-6
+ATTENTION_SECONDS_PER_PAIR = 2.6e-9
+
+MEDIAN_ANSWER_TOKENS = 120
+ANSWER_SIGMA = 0.8
+
+# A step's scheduling overlaps the step before, as on a GPU, unless the engine was idle this long.
+OVERLAP_SECONDS = 0.02
+
+
+def step_seconds(chunks: Iterable[tuple[int, int]]) -> float:
+    """The time of one step, given (tokens already computed, new tokens) for each sequence."""
+    num_context_tokens = num_new_tokens = twice_num_pairs = 0
+    for computed, new in chunks:
+        num_context_tokens += computed + new
+        num_new_tokens += new
+        twice_num_pairs += new * (2 * computed + new)
+    memory = WEIGHTS_READ_SECONDS + KV_READ_SECONDS_PER_TOKEN * num_context_tokens
+    attention = ATTENTION_SECONDS_PER_PAIR * twice_num_pairs / 2
+    return max(memory, COMPUTE_SECONDS_PER_TOKEN * num_new_tokens + attention)
+
+
+def answer_tokens(prompt: Iterable[int], *, seed: int | None, min_tokens: int) -> int:
+    """Where the model stops: after `seed` tokens, else at a log-normal draw set by the prompt."""
+    if seed is not None:
+        return max(seed, min_tokens, 1)
+    draw = random.Random(hash(tuple(prompt))).gauss(math.log(MEDIAN_ANSWER_TOKENS), ANSWER_SIGMA)
+    return max(round(math.exp(draw)), min_tokens, 2)

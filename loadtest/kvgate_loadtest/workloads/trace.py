@@ -1,0 +1,132 @@
+"""Replay of a trace in Mooncake's format: one JSON object to a line, one request to an object."""
+
+import itertools
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kvgate_loadtest.workloads.model import (
+    CHAT_PATIENCE_SECONDS,
+    UNSCALED,
+    Conversation,
+    Sizes,
+    Span,
+    Turn,
+)
+
+TRACE_BLOCK_TOKENS = 512
+
+
+class TraceError(ValueError):
+    """Names the file, the line and the cause."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Row:
+    timestamp_ms: float
+    input_length: int
+    output_length: int
+    hash_ids: list[int]
+
+
+def from_trace(
+    path: Path,
+    *,
+    max_rows: int | None = None,
+    sizes: Sizes = UNSCALED,
+    block_tokens: int = TRACE_BLOCK_TOKENS,
+    whole_blocks: bool = False,
+    max_prompt_tokens: int | None = None,
+) -> list[Conversation]:
+    """One chat for each of the first `max_rows` rows. `sizes.load` multiplies the recorded pace.
+
+    `whole_blocks` rounds each prompt up to its last block's end. Prompts that are longer than
+    `max_prompt_tokens` once scaled are left out.
+    """
+    rows = list(itertools.islice(_read_rows(path, block_tokens), max_rows))
+    if not rows:
+        raise TraceError(f"{path}: the trace has no rows")
+    first_ms = min(row.timestamp_ms for row in rows)
+    chats = []
+    for row in rows:
+        spans = _spans(row, block_tokens, sizes.prompt, whole_blocks)
+        if max_prompt_tokens and sum(span.num_tokens for span in spans) > max_prompt_tokens:
+            continue
+        answer = max(2, int(row.output_length * sizes.answer))
+        turn = Turn(spans, answer, max(answer, sizes.max_tokens))
+        at = (row.timestamp_ms - first_ms) / (1000 * sizes.load)
+        chats.append(Conversation("chat", at, (turn,), patience_seconds=CHAT_PATIENCE_SECONDS))
+    if not chats:
+        raise TraceError(f"{path}: every prompt is longer than {max_prompt_tokens} tokens")
+    return chats
+
+
+def _spans(row: _Row, block_tokens: int, scale: float, whole_blocks: bool) -> tuple[Span, ...]:
+    lengths = [block_tokens] * len(row.hash_ids)
+    if not whole_blocks:
+        lengths[-1] = row.input_length - block_tokens * (len(lengths) - 1)
+    return tuple(
+        Span(hash_id, max(1, round(length * scale)))
+        for hash_id, length in zip(row.hash_ids, lengths, strict=True)
+    )
+
+
+def _read_rows(path: Path, block_tokens: int) -> Iterator[_Row]:
+    try:
+        with path.open("rb") as file:
+            encoding = json.detect_encoding(file.read(4))
+        # A bad byte is replaced, so that it is reported with its line.
+        with path.open(encoding=encoding, errors="replace") as file:
+            for number, line in enumerate(file, start=1):
+                try:
+                    if line.strip():
+                        yield _parse_row(line, block_tokens)
+                except ValueError as error:
+                    raise TraceError(f"{path}, line {number}: {error}") from None
+    except OSError as error:
+        raise TraceError(f"{path}: {error.strerror}") from None
+
+
+def _parse_row(line: str, block_tokens: int) -> _Row:
+    try:
+        row = json.loads(line)
+    except json.JSONDecodeError as error:
+        raise ValueError(
+            f"expected one JSON object on each line ({error.msg}, column {error.pos + 1})"
+        ) from None
+    except RecursionError:
+        raise ValueError("the JSON is nested too deeply") from None
+    if not isinstance(row, dict):
+        raise ValueError("expected one JSON object on each line")
+    timestamp_ms = _number(row, "timestamp")
+    input_length, output_length = _count(row, "input_length"), _count(row, "output_length")
+    hash_ids = row.get("hash_ids")
+    if not isinstance(hash_ids, list) or any(type(item) is not int for item in hash_ids):
+        raise ValueError("`hash_ids` must be a list of integers")
+    if not input_length:
+        raise ValueError("`input_length` must be at least 1")
+    if len(hash_ids) != (num_blocks := -(-input_length // block_tokens)):
+        raise ValueError(
+            f"{input_length} tokens make {num_blocks} blocks of {block_tokens}, but `hash_ids`"
+            f" has {len(hash_ids)}; does the trace use another block size?"
+        )
+    return _Row(timestamp_ms, input_length, output_length, hash_ids)
+
+
+def _number(row: dict[str, Any], key: str) -> float:
+    if key not in row:
+        raise ValueError(f"`{key}` is missing")
+    value = row[key]
+    if type(value) not in (int, float) or not 0 <= value < 2**63:
+        raise ValueError(f"`{key}` must be a number, 0 or more, not {json.dumps(value)[:40]}")
+    return float(value)
+
+
+def _count(row: dict[str, Any], key: str) -> int:
+    value = _number(row, key)
+    if value != math.floor(value):
+        raise ValueError(f"`{key}` must be a whole number, not {value}")
+    return int(value)
