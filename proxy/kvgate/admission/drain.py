@@ -1,0 +1,75 @@
+"""How long a newcomer would wait in one tenant's queue, and how long it may."""
+
+import math
+
+from kvgate.admission.model import TenantPolicy
+
+MIN_MEMORY_SECONDS = 2.0
+# A rate is believed once the queue has been in use for this share of the memory.
+EVIDENCE_SHARE = 0.25
+# A queue stands if it is over the standing wait, and no shorter after this share of that wait.
+STANDING_INTERVAL_SHARE = 0.2
+
+
+class Drain:
+    """The rate at which a queue is served while it is not empty.
+
+    Measuring it, rather than modelling it, takes in priorities, weights and every limit at once.
+    """
+
+    def __init__(self) -> None:
+        self.backlog_cost = 0
+        self.standing = False
+        self._num_waiting = 0
+        self._served_cost = 0.0
+        self._busy_seconds = 0.0
+        self._memory_seconds = MIN_MEMORY_SECONDS
+        self._at = -math.inf
+        self._over: tuple[float, int] | None = None  # since when, and the backlog then
+
+    def entered(self, cost: int, now: float) -> None:
+        self._age(now)
+        self.backlog_cost += cost
+        self._num_waiting += 1
+
+    def left(self, cost: int, now: float, *, served: bool) -> None:
+        self._age(now)
+        self.backlog_cost -= cost
+        self._num_waiting -= 1
+        if served:
+            self._served_cost += cost
+        if not self._num_waiting:
+            self.standing, self._over = False, None
+
+    def wait_seconds(self, now: float) -> float:
+        if not self.backlog_cost:
+            return 0.0
+        self._age(now)
+        # One more request may be about to start, which keeps a stalled queue's wait finite.
+        served_cost = self._served_cost + self.backlog_cost / self._num_waiting
+        return self.backlog_cost * self._busy_seconds / served_cost
+
+    def allowed_seconds(self, policy: TenantPolicy, now: float) -> float:
+        """The longest predicted wait with which a newcomer is let in."""
+        target = policy.standing_wait_seconds
+        self._memory_seconds = max(MIN_MEMORY_SECONDS, min(target, policy.max_wait_seconds))
+        wait = self.wait_seconds(now)
+        if self._busy_seconds < EVIDENCE_SHARE * self._memory_seconds:
+            return math.inf
+        if wait <= target:
+            self._over = None
+        elif self._over is None:
+            self._over = (now, self.backlog_cost)
+        elif now - self._over[0] >= STANDING_INTERVAL_SHARE * target:
+            # A burst that is draining may use the whole deadline.
+            self.standing |= self.backlog_cost >= self._over[1]
+            self._over = (now, self.backlog_cost)
+        return min(target, policy.max_wait_seconds) if self.standing else policy.max_wait_seconds
+
+    def _age(self, now: float) -> None:
+        kept = math.exp((self._at - now) / self._memory_seconds)
+        self._served_cost *= kept
+        self._busy_seconds *= kept
+        if self._num_waiting:
+            self._busy_seconds += (1 - kept) * self._memory_seconds
+        self._at = now

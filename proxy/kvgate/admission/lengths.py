@@ -1,0 +1,84 @@
+"""How long one tenant's answers are, learned while they run.
+
+Short answers finish first, so finished ones alone would understate the lengths. Instead each range
+of lengths keeps the tokens generated in it and the answers that ended in it. Their ratio is the
+chance that the next token is the last. A running, aborted or cut-off answer adds tokens but no end.
+"""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+
+_EDGES: Floats = np.concatenate(([0.0], np.geomspace(4, 2**21, 58)))
+_STARTS, _WIDTHS = _EDGES[:-1], np.diff(_EDGES)
+
+# The prior is log-normal and worth one answer. It errs long: short answers correct it within
+# seconds, while long ones show themselves only when the cache is already overcommitted.
+PRIOR_MEDIAN_TOKENS = 1500
+PRIOR_SIGMA = 0.8
+# Evidence fades by 1/e over this many starts and ends, so that a change of workload shows.
+MEMORY_EVENTS = 200
+
+
+def _prior_ends() -> Floats:
+    spread = PRIOR_SIGMA * math.sqrt(2)
+    alive = [math.erfc(math.log(edge / PRIOR_MEDIAN_TOKENS) / spread) / 2 for edge in _EDGES[1:]]
+    return -np.diff(np.log([1.0, *alive]))
+
+
+_PRIOR_ENDS = _prior_ends()
+
+
+class AnswerLengths:
+    def __init__(self) -> None:
+        self._tokens = np.zeros_like(_WIDTHS)
+        self._ends = np.zeros_like(_WIDTHS)
+        self._hazard = np.zeros_like(_EDGES)  # cumulative, at each edge
+        self._median_tokens = 0.0
+        self._num_events = 0.0
+        # Reports are folded in together, which keeps array work off the request path.
+        self._spans: list[tuple[float, float]] = []
+        self._lengths: list[float] = []
+        self._num_starts = 0
+        self.update()
+
+    def started(self) -> None:
+        self._num_starts += 1
+
+    def advanced(self, from_tokens: float, to_tokens: float) -> None:
+        """An answer grew. It may also shrink, when the truth replaces an estimate."""
+        self._spans.append((from_tokens, to_tokens))
+
+    def ended(self, num_tokens: float) -> None:
+        """An answer came to its own end at this length."""
+        self._lengths.append(num_tokens)
+        # While evidence is thin, each answer matters at once.
+        if len(self._lengths) > self._num_events / 8:
+            self.update()
+
+    def update(self) -> None:
+        num_events = self._num_starts + len(self._lengths)
+        kept = math.exp(-num_events / MEMORY_EVENTS)
+        self._num_events = self._num_events * kept + num_events
+        self._tokens *= kept
+        self._ends *= kept
+        if self._spans:
+            inside = np.clip(np.array(self._spans)[:, :, None] - _STARTS, 0, _WIDTHS).sum(axis=0)
+            self._tokens = np.maximum(self._tokens + inside[1] - inside[0], 0)
+        if self._lengths:
+            ranges = np.searchsorted(_EDGES[1:-1], self._lengths)
+            self._ends += np.bincount(ranges, minlength=len(_WIDTHS))
+        self._spans, self._lengths, self._num_starts = [], [], 0
+        self._hazard[1:] = np.cumsum((self._ends + _PRIOR_ENDS) / (self._tokens / _WIDTHS + 1))
+        self._median_tokens = float(np.interp(math.log(2), self._hazard, _EDGES))
+
+    def typical_tokens(self, max_tokens: int) -> int:
+        return min(max_tokens, math.ceil(self._median_tokens))
+
+    def survival(self, generated: Floats, horizons: Floats) -> Floats:
+        """The chance that answers this far along (a column) outlast each horizon (a row)."""
+        so_far = np.interp(generated, _EDGES, self._hazard)
+        return np.exp(so_far - np.interp(generated + horizons, _EDGES, self._hazard))

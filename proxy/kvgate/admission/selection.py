@@ -1,0 +1,179 @@
+"""Who is next, and where: one pass over the front of a model's queue.
+
+The order is class, then the least served tenant, then cached prefixes, then arrival. The first
+request that does not fit a pool closes it for this pass, so that freed room gathers for it.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from kvgate.admission.lane import Lane
+from kvgate.admission.model import Limit
+from kvgate.admission.pool import Claims, Pool
+from kvgate.admission.prefix_tree import Match
+from kvgate.admission.seats import GROWTH_TURNS
+from kvgate.admission.ticket import Ticket
+from kvgate.admission.waiting import Waiting
+
+# How far a tenant may run ahead of its fair share to use a cached prefix, as a share of a pool.
+CREDIT_SHARE = 0.125
+# A prefix is worth overtaking for, or waiting for, if it saves this share of the prompt.
+WARM_SHARE = 0.25
+# A lane's oldest request is overtaken for at most this many refill times.
+PATIENCE_REFILLS = 4.0
+# Recomputing a prefix elsewhere also delays others there, and evicts their prefixes.
+HOME_WAIT_RECOMPUTES = 3.0
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    ticket: Ticket
+    pool: Pool
+    match: Match
+
+
+@dataclass(slots=True)
+class Selection:
+    waiting: Waiting
+    lanes: dict[str, Lane]
+    pools: list[Pool]  # the available ones
+    capacity_tokens: int  # of all the model's pools
+    running_sequences: Counter[str]  # by tenant, over all models
+    interactive_share: float
+    now: float
+    limit: Limit = Limit.NOTHING
+    _closed: set[Pool] = field(default_factory=set)
+    _matches: dict[Ticket, dict[Pool, Match]] = field(default_factory=dict)
+
+    def choose(self) -> Choice | None:
+        for ticket, aged in self._candidates():
+            if choice := self._place(ticket, aged):
+                return choice
+            if len(self._closed) == len(self.pools):
+                break
+        return None
+
+    def look_up(self, ticket: Ticket) -> dict[Pool, Match]:
+        """Match a ticket against each pool, and file it by the result."""
+        if ticket not in self._matches:
+            matches = {pool: pool.ledger.match(ticket.request) for pool in self.pools}
+            self._matches[ticket] = matches
+            ticket.num_cached_tokens = max((m.cached_tokens for m in matches.values()), default=0)
+            if ticket.seat and 2 * ticket.num_cached_tokens < ticket.seat.num_prompt_tokens:
+                for pool in self.pools:  # its context is mostly gone, so it starts over as cold
+                    pool.seats.drop(ticket.seat)
+                ticket.seat = None
+            if entry := self.waiting.tickets.get(ticket.request):
+                entry[1].file(ticket)
+        return self._matches[ticket]
+
+    def preferred(self, ticket: Ticket) -> tuple[list[Pool], Pool | None]:
+        """The pools from best to worst, and its home: the one pool with its prefix, if any."""
+        if len(self.pools) == 1:
+            return self.pools, None
+        matches = self.look_up(ticket)
+        saving = {pool: m.cached_tokens - m.popular_tokens for pool, m in matches.items()}
+        own_tokens = ticket.num_prompt_tokens - max(m.popular_tokens for m in matches.values())
+        worthwhile = max(saving.values()) - WARM_SHARE * own_tokens
+
+        def order(pool: Pool) -> tuple[bool, float, float]:
+            load = pool.load(ticket, matches[pool], self.now)
+            return saving[pool] < worthwhile, load, pool.last_started_at
+
+        pools = sorted(self.pools, key=order)
+        return pools, pools[0] if saving[pools[1]] < worthwhile else None
+
+    def within_tenant_limits(self, ticket: Ticket) -> bool:
+        request, policy = ticket.request, ticket.profile.policy
+        running = self.running_sequences[request.tenant]
+        if running and policy.max_concurrent:
+            if running + request.num_sequences > policy.max_concurrent:
+                return False
+        if policy.max_kv_share is None or not self.capacity_tokens:
+            return True
+        held = sum(pool.ledger.tenant_tokens(request.tenant) for pool in self.pools)
+        shared = max(match.held_tokens for match in self.look_up(ticket).values())
+        wanted = ticket.num_prompt_tokens - shared + ticket.num_output_tokens
+        return not held or held + wanted <= policy.max_kv_share * self.capacity_tokens
+
+    def claims(self, ticket: Ticket, pool: Pool, *, aged: bool) -> Claims:
+        share = self.interactive_share if ticket.rank > 0 else 0.0
+        if aged or ticket.seat in pool.seats:
+            return Claims(share)
+        seated_tokens = 0.0
+        for tenant, (num_seats, num_tokens) in pool.seats.kept(self.now).items():
+            owner = self.lanes[tenant]
+            if owner.rank < ticket.rank or (
+                owner.rank == ticket.rank and self._has_credit(owner, ticket.profile.service)
+            ):
+                returns = owner.profile.returns
+                num_conversations = num_seats + pool.ledger.num_runs_by_tenant[tenant]
+                growth = GROWTH_TURNS * returns.growth_tokens * returns.probability
+                seated_tokens += num_tokens + num_conversations * growth
+        return Claims(share, seated_tokens)
+
+    def _candidates(self) -> Iterator[tuple[Ticket, bool]]:
+        """Tickets in the order to try them, each with whether it is aged."""
+        for group, by_floor in self.waiting.classes():
+            lanes = [lane for lane in group if self.within_tenant_limits(lane.head)]
+            if not lanes:
+                self._note(Limit.TENANT)
+                continue
+            if by_floor or self._is_aged(lanes[0]):
+                yield lanes[0].head, True
+            if by_floor:
+                continue
+            for lane in lanes:
+                if self._has_credit(lane, lanes[0].profile.service):
+                    yield from ((ticket, False) for ticket in self._overtakers(lane))
+            for lane in lanes:
+                yield from ((ticket, False) for ticket in lane.oldest())
+
+    def _overtakers(self, lane: Lane) -> Iterator[Ticket]:
+        head = lane.head
+        self.look_up(head)
+        for ticket in lane.warmest():
+            self.look_up(ticket)
+            # A prefix that the oldest request has too, such as a system prompt, earns nothing.
+            advantage = ticket.num_cached_tokens - head.num_cached_tokens
+            if ticket is head or ticket.seat or advantage >= WARM_SHARE * ticket.num_prompt_tokens:
+                yield ticket
+
+    def _is_aged(self, lane: Lane) -> bool:
+        head, policy = lane.head, lane.profile.policy
+        patience = policy.standing_wait_seconds / 2
+        if refill_seconds := self.pools[0].refill_seconds:
+            patience = min(patience, PATIENCE_REFILLS * refill_seconds)
+        late = self.now >= head.deadline - (head.deadline - head.arrived_at) / 4
+        return late or self.now - lane.head_since >= patience
+
+    def _has_credit(self, lane: Lane, least_service: float) -> bool:
+        lead = (lane.profile.service - least_service) * lane.profile.policy.weight
+        return lead <= CREDIT_SHARE * self.pools[0].capacity_tokens
+
+    def _place(self, ticket: Ticket, aged: bool) -> Choice | None:
+        if not self.within_tenant_limits(ticket):
+            self._note(Limit.TENANT)
+            return None
+        matches = self.look_up(ticket)
+        pools, home = self.preferred(ticket)
+        if home and not aged:
+            if ticket.leaves_home_at is None:
+                seconds = matches[home].cached_tokens / home.prefill.tokens_per_second
+                ticket.leaves_home_at = self.now + HOME_WAIT_RECOMPUTES * seconds
+            if self.now < ticket.leaves_home_at:
+                pools = [home]
+        for pool in pools:
+            if pool not in self._closed:
+                claims = self.claims(ticket, pool, aged=aged)
+                limit = pool.limit(ticket, matches[pool], claims, self.now)
+                if limit is Limit.NOTHING:
+                    return Choice(ticket, pool, matches[pool])
+                self._note(limit)
+                self._closed.add(pool)
+        return None
+
+    def _note(self, limit: Limit) -> None:
+        if self.limit in (Limit.NOTHING, Limit.TENANT):
+            self.limit = limit

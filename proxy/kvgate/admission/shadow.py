@@ -1,0 +1,24 @@
+"""Shadow mode: start a request at once, and estimate what enforcing would have done with it."""
+
+from kvgate.admission import refusals
+from kvgate.admission.model import Limit, Start
+from kvgate.admission.selection import Choice, Selection
+from kvgate.admission.ticket import Ticket
+
+
+def shadow_start(ticket: Ticket, selection: Selection) -> tuple[Choice, Start]:
+    request, policy, now = ticket.request, ticket.profile.policy, selection.now
+    pool = selection.preferred(ticket)[0][0]
+    match = selection.look_up(ticket)[pool]
+    limit = pool.limit(ticket, match, selection.claims(ticket, pool, aged=False), now)
+    wait = 0.0
+    if limit is not Limit.NOTHING or not selection.within_tenant_limits(ticket):
+        # What would be our queue is inside vLLM. The whole cache turns over in one answer's time.
+        answer_seconds = ticket.num_output_tokens / request.num_sequences * pool.seconds_per_token
+        turnovers = max(pool.load(ticket, match, now) - 1, 1 / (1 + pool.ledger.num_sequences))
+        wait = max(pool.prefill.backlog_seconds(now), turnovers * answer_seconds)
+    allowed = ticket.deadline - ticket.arrived_at
+    refusal = refusals.wait_too_long(policy, wait, allowed) if wait > allowed else None
+    return Choice(ticket, pool, match), Start(
+        request, pool.name, match.cached_tokens, wait, refusal
+    )

@@ -1,0 +1,133 @@
+"""How fast one engine works, and how far it has come with what we sent."""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+
+from kvgate.admission.ticket import Run
+
+# Starting points only: the first replies replace them.
+PRIOR_PREFILL_TOKENS_PER_SECOND = 20_000.0
+PRIOR_SECONDS_PER_TOKEN = 0.025
+
+
+class StepClock:
+    """Counts the tokens that each running sequence has had. Plain requests show no progress."""
+
+    def __init__(self) -> None:
+        self.seconds_per_token = PRIOR_SECONDS_PER_TOKEN
+        self._steps = 0.0
+        self._at = 0.0
+        self._seconds, self._tokens = PRIOR_SECONDS_PER_TOKEN, 1.0
+
+    def steps(self, now: float) -> float:
+        return self._steps + (now - self._at) / self.seconds_per_token
+
+    def measured(self, now: float, tokens: float | None, seconds: float) -> None:
+        """Each sequence had `tokens` more in the last `seconds`; None if nothing was running."""
+        self._steps, self._at = self.steps(now - seconds) + (tokens or 0), now
+        if tokens is not None:
+            self._learn(tokens, seconds)
+
+    def timed(self, now: float, tokens: float, seconds: float) -> None:
+        """Without metrics: one answer of this length took this long."""
+        self._steps, self._at = self.steps(now), now
+        self._learn(tokens, seconds)
+
+    def _learn(self, tokens: float, seconds: float) -> None:
+        self._seconds = 0.8 * self._seconds + seconds
+        self._tokens = 0.8 * self._tokens + tokens
+        self.seconds_per_token = max(self._seconds / max(self._tokens, 1.0), 1e-5)
+
+
+@dataclass(frozen=True, slots=True)
+class _Sent:
+    num_uncached_tokens: int
+    position: int  # uncached tokens sent to the pool, up to and with this request
+    done_position: int  # how far the engine was known to be when it was sent
+    done_at: float  # and since when
+    behind_others: bool
+
+
+class PrefillClock:
+    """Tracks the uncached prompt tokens inside vLLM, which works through them in order.
+
+    The backlog drains at the learned rate, and each first token resets it to the truth.
+    """
+
+    def __init__(self) -> None:
+        self.tokens_per_second = PRIOR_PREFILL_TOKENS_PER_SECOND
+        self.num_pending_sequences = 0
+        self._pending: OrderedDict[Run, _Sent] = OrderedDict()
+        self._position = 0
+        self._done_position = 0
+        self._done_at = 0.0
+        self._busy_until = 0.0
+        self._unassigned_tokens = 0.0  # of vLLM's prompt counter
+
+    def backlog_seconds(self, now: float) -> float:
+        return max(0.0, self._busy_until - now)
+
+    def pending_seconds(self, rank: int) -> float:
+        """The prefill time of the pending requests of this class and higher ones."""
+        pending = self._pending.items()
+        tokens = sum(sent.num_uncached_tokens for run, sent in pending if run.ticket.rank <= rank)
+        return tokens / self.tokens_per_second
+
+    def sent(self, run: Run, num_uncached_tokens: int, now: float, window_seconds: float) -> None:
+        if not self._pending:
+            self._done_position, self._done_at = self._position, now
+        seconds = self.backlog_seconds(now) + num_uncached_tokens / self.tokens_per_second
+        self._busy_until = now + seconds
+        self._position += num_uncached_tokens
+        self.num_pending_sequences += run.ticket.request.num_sequences
+        self._pending[run] = _Sent(
+            num_uncached_tokens,
+            self._position,
+            self._done_position,
+            self._done_at,
+            behind_others=seconds >= window_seconds,
+        )
+
+    def done(self, run: Run, now: float, delay_seconds: float = 0.0) -> None:
+        """The request has had its first token, at most `delay_seconds` ago."""
+        sent = self.forget(run)
+        if sent is None:
+            return
+        self._unassigned_tokens -= _counted_tokens(run)
+        if now > sent.done_at:
+            self._learn((sent.position - sent.done_position) / (now - sent.done_at), sent)
+        self._done_position, self._done_at = max(self._done_position, sent.position), now
+        remaining = self._position - self._done_position
+        self._busy_until = now - delay_seconds + remaining / self.tokens_per_second
+
+    def counted(self, num_prompt_tokens: float, now: float, seconds: float) -> list[Run]:
+        """vLLM adds a prompt to its counter at the first token, which dates a plain request's."""
+        self._unassigned_tokens = max(0.0, self._unassigned_tokens + num_prompt_tokens)
+        done = []
+        while self._pending:
+            run = next(iter(self._pending))
+            if run.ticket.request.stream or _counted_tokens(run) > self._unassigned_tokens:
+                return done
+            self.done(run, now, seconds)
+            done.append(run)
+        self._unassigned_tokens = 0.0  # the rest was not ours
+        return done
+
+    def forget(self, run: Run) -> _Sent | None:
+        sent = self._pending.pop(run, None)
+        if sent is not None:
+            self.num_pending_sequences -= run.ticket.request.num_sequences
+            if not self._pending:
+                self._busy_until = 0.0
+        return sent
+
+    def _learn(self, sample: float, sent: _Sent) -> None:
+        # An engine with little to do only shows a lower bound on its speed.
+        if sample > self.tokens_per_second:
+            self.tokens_per_second += 0.3 * (sample - self.tokens_per_second)
+        elif sent.behind_others and sample > 0:
+            self.tokens_per_second += 0.1 * (sample - self.tokens_per_second)
+
+
+def _counted_tokens(run: Run) -> int:
+    return run.ticket.num_prompt_tokens * run.ticket.request.n

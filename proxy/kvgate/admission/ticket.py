@@ -1,0 +1,69 @@
+"""The core's own record of a request, while it waits and while it runs."""
+
+from dataclasses import dataclass, field
+
+from kvgate.admission.forecast import Curve
+from kvgate.admission.lengths import AnswerLengths
+from kvgate.admission.model import Request, TenantPolicy
+from kvgate.admission.prefix_tree import Node
+from kvgate.admission.seats import Returns, Seat
+
+# What a generated token costs in fairness, beside one uncached prompt token.
+OUTPUT_TOKEN_COST = 2
+
+
+@dataclass(eq=False, slots=True)
+class Profile:
+    """One tenant on one model: its policy, and what its traffic has shown."""
+
+    policy: TenantPolicy
+    lengths: AnswerLengths = field(default_factory=AnswerLengths)
+    returns: Returns = field(default_factory=Returns)
+    tokens_per_event: float = 1.0
+    service: float = 0.0  # cost received, divided by weight
+
+    def forecast_output_tokens(self, request: Request) -> int:
+        limit = request.max_tokens
+        each = limit if request.forced_output else self.lengths.typical_tokens(limit)
+        return each * request.num_sequences
+
+    def charge(self, cost: float) -> None:
+        self.service += cost / self.policy.weight
+
+
+@dataclass(eq=False, slots=True)
+class Ticket:
+    request: Request
+    profile: Profile
+    number: int
+    arrived_at: float
+    deadline: float
+    num_prompt_tokens: int
+    num_output_tokens: int  # forecast, over all sequences
+    num_cached_tokens: int = 0  # on the best pool, when last looked up
+    queued_cost: int = 0  # as entered in its lane's backlog
+    seat: Seat | None = None  # kept for it since its conversation's last turn
+    leaves_home_at: float | None = None  # when it stops waiting for the pool with its prefix
+
+    @property
+    def rank(self) -> int:
+        return self.profile.policy.priority.rank
+
+    @property
+    def cost(self) -> int:
+        uncached = self.num_prompt_tokens - self.num_cached_tokens
+        return uncached + OUTPUT_TOKEN_COST * self.num_output_tokens
+
+
+@dataclass(eq=False, slots=True)
+class Run:
+    """A ticket's reservation on one pool."""
+
+    ticket: Ticket
+    started_at: float
+    leaves: list[Node]
+    tail_tokens: list[int]  # of each prompt, the tokens outside the tree
+    private_tokens: int = 0  # blocks for those tails and for the answers so far
+    generated_tokens: float = 0.0  # per sequence
+    first_step: float = 0.0  # the pool's step count when it began to decode
+    curve: Curve | None = None
