@@ -62,7 +62,7 @@ class Forecast:
         self._freed_tokens -= curve.freed_tokens
 
     def peak_tokens(self, held_tokens: int, newcomer: Curve) -> float:
-        """The peak while the newcomer runs. Shared blocks are in no curve, and are taken to stay."""
+        """The peak while the newcomer runs. Shared blocks are in no curve, so they stay."""
         deviation = np.sqrt(np.abs(self._variance + newcomer.variance))
         level = self._mean + newcomer.mean + SAFETY_SIGMAS * deviation
         peak = float(level[newcomer.survival >= MIN_SURVIVAL].max())

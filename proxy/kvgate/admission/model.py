@@ -88,6 +88,7 @@ class Request:
     num_bytes: int = 0  # memory held while it waits
     max_wait_seconds: float | None = None  # the client's own bound, if it gave one
     shadow: bool = False  # start at once, and report what would have happened
+    pools: frozenset[str] | None = None  # the only ones that can serve it; None for any
 
     # The relay adds to this as events arrive: a call for each would cost too much.
     num_events: int = 0

@@ -152,7 +152,7 @@ class Scheduler:
             self._limit = Limit.NO_REPLICA
             return None
         for lane in self.waiting.lanes:
-            if lane.newest.request.shadow:
+            if lane.newest.request.shadow and selection.look_up(lane.newest):
                 choice, start = shadow_start(lane.newest, selection)
                 self._start(choice, now)
                 return start
@@ -200,7 +200,7 @@ class Scheduler:
 
     def _timeout(self, ticket: Ticket, now: float) -> Refusal:
         selection = self._selection(now)
-        if not selection.pools:
+        if not selection.look_up(ticket):
             return refusals.no_replica()
         waited = now - ticket.arrived_at
         wait = self.lanes[ticket.request.tenant].drain.wait_seconds(now)

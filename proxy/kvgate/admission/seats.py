@@ -20,7 +20,7 @@ MAX_REMEMBERED = 16_384
 
 
 class Returns:
-    """How often one tenant's requests are followed by a next turn, how soon, and how much longer."""
+    """How often one tenant's requests have a next turn, how soon, and how much longer."""
 
     def __init__(self) -> None:
         self.growth_tokens = 0.0

@@ -4,6 +4,7 @@ The order is class, then the least served tenant, then cached prefixes, then arr
 request that does not fit a pool closes it for this pass, so that freed room gathers for it.
 """
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -55,9 +56,11 @@ class Selection:
         return None
 
     def look_up(self, ticket: Ticket) -> dict[Pool, Match]:
-        """Match a ticket against each pool, and file it by the result."""
+        """Match a ticket against each pool that can serve it, and file it by the result."""
         if ticket not in self._matches:
-            matches = {pool: pool.ledger.match(ticket.request) for pool in self.pools}
+            request = ticket.request
+            pools = (p for p in self.pools if request.pools is None or p.name in request.pools)
+            matches = {pool: pool.ledger.match(request) for pool in pools}
             self._matches[ticket] = matches
             ticket.num_cached_tokens = max((m.cached_tokens for m in matches.values()), default=0)
             if ticket.seat and 2 * ticket.num_cached_tokens < ticket.seat.num_prompt_tokens:
@@ -70,9 +73,9 @@ class Selection:
 
     def preferred(self, ticket: Ticket) -> tuple[list[Pool], Pool | None]:
         """The pools from best to worst, and its home: the one pool with its prefix, if any."""
-        if len(self.pools) == 1:
-            return self.pools, None
         matches = self.look_up(ticket)
+        if len(matches) <= 1:
+            return list(matches), None
         saving = {pool: m.cached_tokens - m.popular_tokens for pool, m in matches.items()}
         own_tokens = ticket.num_prompt_tokens - max(m.popular_tokens for m in matches.values())
         worthwhile = max(saving.values()) - WARM_SHARE * own_tokens
@@ -81,19 +84,18 @@ class Selection:
             load = pool.load(ticket, matches[pool], self.now)
             return saving[pool] < worthwhile, load, pool.last_started_at
 
-        pools = sorted(self.pools, key=order)
+        pools = sorted(matches, key=order)
         return pools, pools[0] if saving[pools[1]] < worthwhile else None
 
     def within_tenant_limits(self, ticket: Ticket) -> bool:
         request, policy = ticket.request, ticket.profile.policy
         running = self.running_sequences[request.tenant]
-        if running and policy.max_concurrent:
-            if running + request.num_sequences > policy.max_concurrent:
-                return False
+        if running and running + request.num_sequences > (policy.max_concurrent or math.inf):
+            return False
         if policy.max_kv_share is None or not self.capacity_tokens:
             return True
         held = sum(pool.ledger.tenant_tokens(request.tenant) for pool in self.pools)
-        shared = max(match.held_tokens for match in self.look_up(ticket).values())
+        shared = max((match.held_tokens for match in self.look_up(ticket).values()), default=0)
         wanted = ticket.num_prompt_tokens - shared + ticket.num_output_tokens
         return not held or held + wanted <= policy.max_kv_share * self.capacity_tokens
 

@@ -103,7 +103,7 @@ class PrefillClock:
     def counted(self, num_prompt_tokens: float, now: float, seconds: float) -> list[Run]:
         """vLLM adds a prompt to its counter at the first token, which dates a plain request's."""
         self._unassigned_tokens = max(0.0, self._unassigned_tokens + num_prompt_tokens)
-        done = []
+        done: list[Run] = []
         while self._pending:
             run = next(iter(self._pending))
             if run.ticket.request.stream or _counted_tokens(run) > self._unassigned_tokens:
