@@ -1,0 +1,53 @@
+"""Refusals in the shape of the API that was called."""
+
+import orjson
+
+from kvgate.api.demand import Api, Json
+from kvgate.outcome import Refusal
+
+ANTHROPIC_ERROR_TYPES = {
+    400: "invalid_request_error",
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
+# LiteLLM turns an `invalid_request_error` into a final failure whatever the status.
+_OPENAI_ERROR_TYPES = {
+    400: "invalid_request_error",
+    429: "rate_limit_error",
+    500: "server_error",
+    503: "service_unavailable_error",
+}
+
+
+def error_body(api: Api | None, refusal: Refusal, status: int) -> bytes:
+    return orjson.dumps(_error(api, refusal, status))
+
+
+def error_event(api: Api, refusal: Refusal) -> bytes:
+    """What ends a stream that has already had its 200."""
+    error = _error(api, refusal, refusal.outcome.status())
+    if api is Api.RESPONSES:
+        # The API defines the flat fields, but OpenAI's SDK raises only on a nested `error`.
+        error = {**error["error"], "type": "error", **error}
+    elif not api.is_anthropic:
+        return b"data: %b\n\ndata: [DONE]\n\n" % orjson.dumps(error)
+    return b"event: error\ndata: %b\n\n" % orjson.dumps(error)
+
+
+def _error(api: Api | None, refusal: Refusal, status: int) -> Json:
+    # A message may quote a header or a path, and those can hold bytes that are not UTF-8.
+    message = refusal.message.encode(errors="replace").decode()
+    if api is not None and api.is_anthropic:
+        kind = _type_of(status, ANTHROPIC_ERROR_TYPES)
+        return {"type": "error", "error": {"type": kind, "message": message}}
+    kind = _type_of(status, _OPENAI_ERROR_TYPES)
+    code = refusal.outcome.value
+    return {"error": {"message": message, "type": kind, "param": refusal.param, "code": code}}
+
+
+def _type_of(status: int, types: dict[int, str]) -> str:
+    return types.get(status) or types[500 if status >= 500 else 400]

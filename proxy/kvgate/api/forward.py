@@ -1,0 +1,64 @@
+"""The body that vLLM gets: the client's, with the few fields that are ours to set."""
+
+import hashlib
+
+from kvgate.api.codec import dump_body
+from kvgate.api.demand import LIMIT_FIELDS, Api, Demand, Json
+from kvgate.api.window import OutputLimit
+
+_MIN_THINKING_BUDGET = 1024
+
+
+def upstream_body(
+    demand: Demand,
+    *,
+    model: str,
+    limit: OutputLimit | None,
+    priority: int | None,
+    request_id: str,
+    cache_salt: str | None,
+) -> bytes:
+    api = demand.api
+    body = {**demand.body, "model": model}
+    body.pop("priority", None)
+    body.pop("request_id", None)
+    if not api.uses_engine:
+        return dump_body(body)
+
+    # The Responses API shows this id to the client as it is.
+    body["request_id"] = f"resp_{request_id}" if api is Api.RESPONSES else request_id
+    if priority is not None:
+        body["priority"] = priority
+    if cache_salt is not None:
+        body["cache_salt"] = _combine_salts(cache_salt, demand.cache_salt)
+    if limit is not None and limit.lowered:
+        _lower_limit(api, body, limit.max_tokens)
+    if demand.stream and not demand.wants_usage and api in (Api.CHAT, Api.COMPLETIONS):
+        options = {**(body.get("stream_options") or {}), "include_usage": True}
+        options.pop("continuous_usage_stats", None)  # asking for usage would switch it on
+        body["stream_options"] = options
+    return dump_body(body)
+
+
+def _combine_salts(tenants: str, clients: str | None) -> str:
+    if clients is None:
+        return tenants
+    return hashlib.sha256(f"{tenants}\0{clients}".encode()).hexdigest()
+
+
+def _lower_limit(api: Api, body: Json, max_tokens: int) -> None:
+    """Lower the limit, and with it the fields that vLLM requires to stay below it."""
+    names = LIMIT_FIELDS[api]
+    for name in [name for name in names if name in body] or names[-1:]:
+        body[name] = max_tokens
+    if body.get("min_tokens", 0) > max_tokens:
+        body["min_tokens"] = max_tokens
+
+    thinking = body.get("thinking") if api is Api.MESSAGES else None
+    budget = thinking.get("budget_tokens") if thinking else None
+    if thinking and isinstance(budget, int) and budget >= max_tokens:
+        body["thinking"] = thinking = {**thinking, "budget_tokens": max_tokens - 1}
+        if max_tokens <= _MIN_THINKING_BUDGET:
+            # No valid budget is left. This type gives the same prompt, and needs none.
+            thinking["type"] = "adaptive"
+            del thinking["budget_tokens"]

@@ -1,0 +1,127 @@
+"""Follows a server-sent event stream on its way to the client.
+
+Nearly every chunk is one whole event with a token in it, and is counted without being parsed.
+A few substring searches pick out the rest. The model's text can at worst send a chunk the slow
+way, where only the parsed JSON decides what it is.
+"""
+
+import re
+from dataclasses import dataclass
+
+from kvgate.admission.model import Usage
+from kvgate.api.demand import Api, Demand, Json
+from kvgate.api.errors import ANTHROPIC_ERROR_TYPES
+from kvgate.api.usage import as_object, load_object, read_usage
+
+_EVENT_END = re.compile(rb"\n\r?\n")
+_DATA_LINE = re.compile(rb"^data: ?([^\r\n]*)", re.MULTILINE)
+_STATUS_OF_TYPE = {kind: status for status, kind in ANTHROPIC_ERROR_TYPES.items()}
+
+# How the name of an event that carries a token ends. No JSON string can hold its line break.
+_DELTA_MARKS = {Api.RESPONSES: b".delta\ndata:", Api.MESSAGES: b"_block_delta\ndata:"}
+# vLLM sends these while the request may still be queued.
+_BEFORE_OUTPUT = ("response.created", "response.queued", "response.in_progress", "ping")
+
+
+@dataclass(frozen=True, slots=True)
+class StreamError:
+    status: int
+    message: str
+
+
+class StreamReader:
+    def __init__(self, demand: Demand) -> None:
+        self.num_events = 0  # of output; none until prefill has ended
+        self.usage: Usage | None = None
+        self.done = False
+        self.error: StreamError | None = None
+        self._api = demand.api
+        self._wants_usage = demand.wants_usage
+        self._delta_mark = _DELTA_MARKS.get(demand.api)
+        self._partial_event = bytearray()
+        self._usage_so_far: Json = {}
+
+    def feed(self, chunk: bytes) -> bytes:
+        """The whole events that `chunk` completes, as the client is to get them."""
+        if not self._partial_event and chunk.endswith(b"}\n\n"):
+            num_events = chunk.count(b"\n\n")
+            if self._delta_mark is not None:
+                ordinary = chunk.count(self._delta_mark) == num_events
+            else:
+                ordinary = (
+                    chunk.startswith(b"data:")
+                    and (num_events == 1 or chunk.count(b"}\n\ndata:") == num_events - 1)
+                    and chunk.find(b'"error"') < 0
+                    and chunk.count(b'"usage"') == chunk.count(b'"usage":null')
+                )
+            if ordinary:
+                self.num_events += num_events
+                return chunk
+        return self._feed_slowly(chunk)
+
+    def _feed_slowly(self, chunk: bytes) -> bytes:
+        buffer = self._partial_event
+        searched = max(0, len(buffer) - 2)
+        buffer += chunk
+        events, start = [], 0
+        for end in [match.end() for match in _EVENT_END.finditer(buffer, searched)]:
+            events.append(bytes(buffer[start:end]))
+            start = end
+        del buffer[:start]
+        return b"".join([event for event in events if self._read(event)])
+
+    def _read(self, event: bytes) -> bool:
+        """Take note of one event. False if the client must not see it."""
+        data = b"\n".join(_DATA_LINE.findall(event))
+        if not data:
+            return True  # a keep-alive comment
+        if data == b"[DONE]":
+            self._finish()
+            return True
+        payload = load_object(data)
+        if payload.get("error") or "error" in (payload.get("type"), payload.get("object")):
+            self.error = _read_error(payload.get("error") or payload)
+        elif self._delta_mark is None:
+            return self._read_completion_chunk(payload)
+        else:
+            self._read_typed_event(payload)
+        return True
+
+    def _read_completion_chunk(self, payload: Json) -> bool:
+        usage = as_object(payload.get("usage"))
+        self._usage_so_far = usage or self._usage_so_far
+        if payload.get("choices") or not usage:
+            self.num_events += 1
+            return True
+        self.usage = read_usage(self._api, usage)
+        return self._wants_usage
+
+    def _read_typed_event(self, payload: Json) -> None:
+        kind = payload.get("type")
+        response = as_object(payload.get("response"))
+        if kind in ("response.completed", "response.incomplete"):
+            self._usage_so_far = as_object(response.get("usage"))
+            self._finish()
+        elif kind == "response.failed":
+            self.error = _read_error(response.get("error"))
+        elif kind == "message_stop":
+            self._finish()
+        elif kind == "message_delta":
+            self._usage_so_far |= as_object(payload.get("usage"))
+        elif kind not in _BEFORE_OUTPUT:
+            self.num_events += 1
+            if kind == "message_start":
+                self._usage_so_far = as_object(as_object(payload.get("message")).get("usage"))
+
+    def _finish(self) -> None:
+        self.done = True
+        if self.error is None:
+            self.usage = read_usage(self._api, self._usage_so_far)
+
+
+def _read_error(error: object) -> StreamError:
+    fields = as_object(error)
+    code = fields.get("code")
+    if not (isinstance(code, int) and 400 <= code < 600):
+        code = _STATUS_OF_TYPE.get(str(fields.get("type")), 500)
+    return StreamError(code, str(fields.get("message") or error or "The engine failed."))

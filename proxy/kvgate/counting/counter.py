@@ -1,0 +1,223 @@
+"""Counts one model's requests: locally, else through vLLM's /tokenize, else by estimate."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import cast
+
+from kvgate.admission.model import TOKEN_BYTES
+from kvgate.api import Api, Chat, Demand, Trait
+from kvgate.api.demand import PROMPT_FIELD
+from kvgate.counting.backlog import Lane
+from kvgate.counting.estimate import MEDIA_TOKENS, estimate, padded
+from kvgate.counting.local import LocalTokenizer
+from kvgate.counting.remote import TIMEOUT_SECONDS, RemoteTokenizer
+from kvgate.counting.template import TemplateRejection
+from kvgate.counting.trust import Trust, describe
+from kvgate.outcome import Outcome, Refusal
+
+log = logging.getLogger(__name__)
+
+# Up to here the fast encoder holds the loop for well under a millisecond, and the hop to a thread
+# would be a good part of the cost.
+_INLINE_BYTES = 32 << 10
+_INLINE_ITEMS = 32  # messages or prompts
+# Larger bodies have a lane of their own, so that ordinary requests never wait behind one.
+_LARGE_BYTES = 512 << 10
+
+
+@dataclass(frozen=True, slots=True)
+class Counted:
+    prompts: list[bytes]  # token ids, packed as by array("I")
+    exact: bool
+    # What each way of counting made of the request, to be checked against vLLM's usage.
+    local_tokens: int | None = None
+    remote_tokens: int | None = None
+
+    @property
+    def num_tokens(self) -> int:
+        return _num_tokens(self.prompts)
+
+    @property
+    def longest_tokens(self) -> int:
+        return max(map(len, self.prompts), default=0) // TOKEN_BYTES
+
+
+class Counter:
+    def __init__(
+        self, window: int, remote: RemoteTokenizer, local: LocalTokenizer | None, trust: Trust
+    ) -> None:
+        """`trust` is in `local`. It must rule out whatever `local` cannot count."""
+        self._window = window
+        self._remote = remote
+        self._local = local
+        self._local_trust = trust
+        self._remote_trust = Trust()
+        self._small_lane = Lane(num_remote_calls=16)
+        self._large_lane = Lane(num_remote_calls=1)
+        has_chat = local is None or local.template is not None
+        self._usual = frozenset({Trait.CHAT if has_chat else Trait.TEXT})
+
+    @property
+    def local(self) -> bool:
+        """Whether ordinary requests are counted here."""
+        return self._local_trust.believes(self._usual)
+
+    @property
+    def source(self) -> str:
+        if self._local is None or not self.local:
+            source = f"vLLM's /tokenize: {self._local_trust.objection(self._usual)}"
+        else:
+            source = f"local tokenizer {self._local.name}"
+            if paths := self._local.encoder.fast_paths:
+                source += f" ({', '.join(paths)})"
+            if kinds := self._local_trust.exceptions():
+                source += f"; /tokenize for {', '.join(kinds)}"
+        if kinds := self._remote_trust.exceptions():
+            source += f"; inexact for {', '.join(kinds)}"
+        return source
+
+    async def count(self, demand: Demand) -> Counted:
+        if not demand.prompts:
+            return Counted([], exact=True)
+        if Trait.TOKEN_IDS in demand.traits:
+            ids = self._fit(demand, cast(list[bytes], demand.prompts))
+            exact = self._local_trust.believes(demand.traits)
+            return self._result(demand, ids, exact, local=ids)
+
+        trusted = self._local_trust.believes(demand.traits)
+        if trusted and self._is_quick(demand):
+            # Whatever goes wrong here is tried again, and dealt with, below.
+            with contextlib.suppress(Exception):
+                ids = self._encode_locally(demand, fast_only=True)
+                return self._result(demand, ids, exact=True, local=ids)
+        lane = self._large_lane if demand.num_bytes > _LARGE_BYTES else self._small_lane
+        with lane.place(demand.num_bytes):
+            return await self._count_in(lane, demand, trusted)
+
+    def verify(self, demand: Demand, counted: Counted, usage_prompt_tokens: int) -> bool:
+        """Learn from vLLM's own count. False if it shows that an exact count of ours was wrong."""
+        for trust, name, ours in (
+            (self._local_trust, "the local count", counted.local_tokens),
+            (self._remote_trust, "/tokenize", counted.remote_tokens),
+        ):
+            if ours == usage_prompt_tokens:
+                trust.confirm(demand.traits)
+            elif ours is not None:
+                reason = f"{name} gave {ours} tokens where vLLM used {usage_prompt_tokens}"
+                if trust.doubt(demand.traits, reason):
+                    kind = describe(demand.traits)
+                    log.warning("%s: %s. Not trusting it for %s.", self._remote.model, reason, kind)
+        return not counted.exact or counted.num_tokens == usage_prompt_tokens
+
+    def close(self) -> None:
+        self._small_lane.close()
+        self._large_lane.close()
+
+    def _is_quick(self, demand: Demand) -> bool:
+        first = demand.prompts[0]
+        num_items = len(first.messages if isinstance(first, Chat) else demand.prompts)
+        is_small = demand.num_bytes <= _INLINE_BYTES and num_items <= _INLINE_ITEMS
+        return is_small and self._local is not None and self._local.encoder.is_fast
+
+    async def _count_in(self, lane: Lane, demand: Demand, trusted: bool) -> Counted:
+        # A doubted local count is still made: it can regain trust, and it beats an estimate.
+        local = None
+        if self._local_trust.may_recover(demand.traits):
+            local = await lane.run(lambda: self._try_locally(demand, trusted))
+        if local is not None and trusted:
+            return self._result(demand, local, exact=True, local=local)
+
+        remote = await self._try_remotely(lane, demand)
+        if remote is not None:
+            first = demand.prompts[0]
+            # What vLLM does with these depends on a template that we may not have.
+            is_guess = isinstance(first, Chat) and (
+                first.may_merge_system or first.thinking_disabled
+            )
+            exact = not is_guess and self._remote_trust.believes(demand.traits)
+            return self._result(demand, remote, exact, local, None if is_guess else remote)
+        ids = local or await lane.run(lambda: self._fit(demand, map(estimate, _texts(demand))))
+        return self._result(demand, ids, exact=False, local=local)
+
+    def _try_locally(self, demand: Demand, trusted: bool) -> list[bytes] | None:
+        try:
+            return self._encode_locally(demand, fast_only=False)
+        except TemplateRejection as rejection:
+            if trusted and not demand.approximate:
+                message = f"The model's chat template rejects the request: {str(rejection)[:300]}"
+                param = PROMPT_FIELD[demand.api]
+                raise Refusal(Outcome.INVALID_REQUEST, message, param=param) from None
+        except Exception as error:  # the type only: its text may quote the prompt
+            log.debug("Could not count a request locally: %s", type(error).__name__)
+        return None
+
+    def _encode_locally(self, demand: Demand, *, fast_only: bool) -> list[bytes]:
+        assert self._local is not None
+        encode, special = self._local.encode, demand.add_special_tokens
+        return self._fit(demand, [encode(text, special, fast_only) for text in _texts(demand)])
+
+    async def _try_remotely(self, lane: Lane, demand: Demand) -> list[bytes] | None:
+        """None if vLLM is away or objects. An objection is for the real request to fetch."""
+        prompts = []
+        try:
+            async with asyncio.timeout(TIMEOUT_SECONDS):
+                for text in _texts(demand):
+                    async with lane.remote_calls:
+                        prompts.append(await self._remote.encode(text, demand.add_special_tokens))
+        except (Refusal, TimeoutError):
+            return None
+        return self._fit(demand, prompts)
+
+    def _fit(self, demand: Demand, prompts: Iterable[bytes]) -> list[bytes]:
+        """Add what media takes, then truncate and pad as the request asks."""
+        first = demand.prompts[0]
+        if isinstance(first, Chat) and first.num_media:
+            media_tokens = min(first.num_media * MEDIA_TOKENS, self._window)
+            prompts = [padded(ids, len(ids) // TOKEN_BYTES + media_tokens) for ids in prompts]
+        if demand.truncate_tokens is not None:
+            kept = self._room(demand) if demand.truncate_tokens < 0 else demand.truncate_tokens
+            size = kept * TOKEN_BYTES
+            keeps_end = demand.truncation_keeps_end
+            prompts = [
+                ids[max(0, len(ids) - size) :] if keeps_end else ids[:size] for ids in prompts
+            ]
+        if demand.pads_to_window:
+            prompts = [padded(ids, self._window) for ids in prompts]
+        return list(prompts)
+
+    def _room(self, demand: Demand) -> int:
+        """The longest prompt that vLLM takes."""
+        return self._window if demand.api is Api.EMBEDDINGS else self._window - 1
+
+    def _result(
+        self,
+        demand: Demand,
+        prompts: list[bytes],
+        exact: bool,
+        local: list[bytes] | None = None,
+        remote: list[bytes] | None = None,
+    ) -> Counted:
+        if demand.approximate:
+            exact, local, remote = False, None, None
+        if not exact:
+            # Anything longer is either overestimated or about to be refused by vLLM.
+            size = self._room(demand) * TOKEN_BYTES
+            prompts = [padded(ids[:size], 1) for ids in prompts]
+        elif not all(prompts):
+            param = PROMPT_FIELD[demand.api]
+            raise Refusal(Outcome.INVALID_REQUEST, "A prompt must not be empty.", param=param)
+        local_tokens = None if local is None else _num_tokens(local)
+        return Counted(
+            prompts, exact, local_tokens, None if remote is None else _num_tokens(remote)
+        )
+
+
+def _texts(demand: Demand) -> list[Chat | str]:
+    return cast(list[Chat | str], demand.prompts)
+
+
+def _num_tokens(prompts: list[bytes]) -> int:
+    return sum(map(len, prompts)) // TOKEN_BYTES

@@ -1,0 +1,100 @@
+"""Text to token ids, by the fastest way that proves equal to the tokenizer's own."""
+
+import logging
+import os
+from array import array
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from kvgate.counting.pieces import PieceCache, choose_marker
+
+log = logging.getLogger(__name__)
+
+Encode = Callable[[str], bytes]
+
+
+class Encoder:
+    def __init__(self, backend: Any, samples: Sequence[str], chats: Sequence[str]) -> None:
+        """`backend` is a `tokenizers.Tokenizer`, which becomes ours.
+
+        The fast paths are tried on `samples` of awkward text and on rendered `chats`.
+        """
+        backend.no_truncation()
+        backend.no_padding()
+        self._backend = backend
+        self._prefix, self._suffix = _special_tokens(backend)
+
+        added = list(backend.get_added_tokens_decoder().values())
+        marker = choose_marker(added, "".join(chats))
+        tokens = [marker or "", *(token.content for token in added[:4] + added[-4:])]
+        around = [f"{text}{token}{text}{token} " for token in tokens for text in samples]
+        expected = {text: self._encode_slowly(text) for text in (*samples, *chats, *around)}
+
+        self._pieces: PieceCache | None = None
+        if marker is not None:
+            trial = PieceCache(marker)
+            if _agrees(lambda text: trial.encode(text, self._encode_slowly), expected):
+                self._pieces = PieceCache(marker)
+        fast = _load_fastokens(backend)
+        self._fast = fast if fast is not None and _agrees(fast, expected) else None
+
+    @property
+    def is_fast(self) -> bool:
+        return self._fast is not None
+
+    @property
+    def fast_paths(self) -> list[str]:
+        paths = {"fastokens": self._fast, "piece cache": self._pieces}
+        return [name for name, path in paths.items() if path is not None]
+
+    def encode(self, text: str, *, add_special_tokens: bool, fast_only: bool = False) -> bytes:
+        """With `fast_only`, raises instead of falling back to the slow tokenizer."""
+        encode = self._fast if fast_only and self._fast is not None else self._encode_surely
+        ids = encode(text) if self._pieces is None else self._pieces.encode(text, encode)
+        return self._prefix + ids + self._suffix if add_special_tokens else ids
+
+    def _encode_surely(self, text: str) -> bytes:
+        if self._fast is not None:
+            try:
+                return self._fast(text)
+            except ValueError:
+                log.debug("fastokens refused a text; using the tokenizer itself")
+        return self._encode_slowly(text)
+
+    def _encode_slowly(self, text: str) -> bytes:
+        # Unlike `encode`, the batch call releases the GIL.
+        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=False)
+        return array("I", encoding.ids).tobytes()
+
+
+def _special_tokens(backend: Any) -> tuple[bytes, bytes]:
+    """What `add_special_tokens` puts before and after a text."""
+    encoding = backend.encode("a", add_special_tokens=True)
+    own = [index for index, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
+    ids = array("I", encoding.ids)
+    return ids[: own[0]].tobytes(), ids[own[-1] + 1 :].tobytes()
+
+
+def _load_fastokens(backend: Any) -> Encode | None:
+    # Its worker threads spin while they wait, which costs more CPU than they save.
+    os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
+    try:
+        import fastokens
+
+        tokenizer = fastokens.Tokenizer.from_json_str(backend.to_str())
+    except Exception as error:  # not installed, or a kind of tokenizer that it lacks
+        log.debug("fastokens is not used: %s", error)
+        return None
+    return lambda text: tokenizer.encode_batch_flat([text])[0]
+
+
+def _agrees(encode: Encode, expected: dict[str, bytes]) -> bool:
+    """No wrong ids, and few errors: an error only sends its own request the slow way."""
+    num_errors = 0
+    for text, ids in expected.items():
+        try:
+            if encode(text) != ids:
+                return False
+        except ValueError:
+            num_errors += 1
+    return num_errors <= len(expected) // 4

@@ -1,0 +1,27 @@
+"""Stand-in token ids, for what no tokenizer can count. Equal prefixes give equal ids."""
+
+from kvgate.admission.model import TOKEN_BYTES
+from kvgate.api import Chat
+from kvgate.api.codec import dump_body
+
+# Models spend from a few hundred to a few thousand tokens on an image.
+MEDIA_TOKENS = 1024
+
+_FILLER = b"\xff" * TOKEN_BYTES  # in no vocabulary, and in no UTF-8 text
+
+
+def estimate(prompt: Chat | str) -> bytes:
+    """The text itself, read as one token for every four bytes: about right for English and code."""
+    if isinstance(prompt, Chat):
+        preamble = {
+            key: value for key, value in prompt.options.items() if value not in (True, False)
+        }
+        text = b"".join(map(dump_body, (preamble, *prompt.messages)))
+    else:
+        text = prompt.encode()
+    return text + b" " * (-len(text) % TOKEN_BYTES) or _FILLER
+
+
+def padded(ids: bytes, num_tokens: int) -> bytes:
+    """`ids`, filled up to `num_tokens` with ids that match no real prompt."""
+    return ids + _FILLER * (num_tokens - len(ids) // TOKEN_BYTES)

@@ -1,0 +1,34 @@
+"""Counting through vLLM's /tokenize."""
+
+import asyncio
+from array import array
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from kvgate.api import Chat, Json
+from kvgate.outcome import Outcome, Refusal
+
+RemoteTokenize = Callable[[Json], Awaitable[list[int]]]
+
+TIMEOUT_SECONDS = 10.0
+
+
+@dataclass(frozen=True, slots=True)
+class RemoteTokenizer:
+    model: str
+    call: RemoteTokenize
+
+    async def encode(self, prompt: Chat | str, add_special_tokens: bool) -> bytes:
+        """Raises a Refusal if vLLM gives no tokens, for whatever reason."""
+        body: Json = {"model": self.model, "add_special_tokens": add_special_tokens}
+        if isinstance(prompt, Chat):
+            body.update(messages=prompt.messages, **prompt.options)
+        else:
+            body["prompt"] = prompt
+        try:
+            async with asyncio.timeout(TIMEOUT_SECONDS):
+                return array("I", await self.call(body)).tobytes()
+        except TimeoutError:
+            raise Refusal(Outcome.UPSTREAM_TIMEOUT, "/tokenize did not answer in time") from None
+        except (TypeError, OverflowError) as error:
+            raise Refusal(Outcome.UPSTREAM_ERROR, "/tokenize gave no token ids") from error
