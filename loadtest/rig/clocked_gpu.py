@@ -1,0 +1,152 @@
+"""A vLLM platform plugin whose forward pass is a sleep.
+
+Everything else is vLLM's own: HTTP server, chat templates, scheduler, block pool, prefix cache,
+preemption and metrics. This file runs in the environment that `serve` installs, not in kvgate's,
+so vLLM's objects are typed as Any.
+"""
+
+# mypy: disable-error-code="import-not-found"
+
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from vllm.platforms.interface import Platform, PlatformEnum
+
+from kvgate_loadtest.sim.cost import OVERLAP_SECONDS, answer_tokens, step_seconds
+
+ANSWER_TEXT = " the time of day and night was long in one small town by the sea"
+
+
+def register() -> str:
+    return "clocked_gpu.ClockedPlatform"
+
+
+class ClockedPlatform(Platform):  # type: ignore[misc]
+    _enum = PlatformEnum.OOT
+    device_name = "cpu"
+    device_type = "cpu"
+    dispatch_key = "CPU"
+    dist_backend = "gloo"
+
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return "clocked"
+
+    @classmethod
+    def get_device_total_memory(cls, device_id: int = 0) -> int:
+        return 48 << 30
+
+    @classmethod
+    def is_pin_memory_available(cls) -> bool:
+        return False
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        pass
+
+    @classmethod
+    def update_block_size_for_backend(cls, vllm_config: Any) -> None:
+        pass
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        vllm_config.parallel_config.worker_cls = "clocked_gpu.ClockedWorker"
+        # Keep the worker in its engine's process: with data parallelism it would get its own.
+        vllm_config.parallel_config.distributed_executor_backend = "uni"
+        vllm_config.scheduler_config.async_scheduling = False
+
+
+@dataclass
+class Sequence:
+    num_prompt_tokens: int
+    num_tokens: int  # prompt and answer so far
+    num_answer_tokens: int | None  # where the model stops; None for never
+
+    @classmethod
+    def of(cls, request: Any) -> "Sequence":
+        params = request.sampling_params
+        stop = answer_tokens(
+            request.prompt_token_ids, seed=params.seed, min_tokens=params.min_tokens
+        )
+        num_tokens = len(request.prefill_token_ids)
+        return cls(request.prompt_len, num_tokens, None if params.ignore_eos else stop)
+
+
+class ClockedWorker:
+    """vLLM's modules are imported late: it loads this file while they are still being set up."""
+
+    def __init__(self, vllm_config: Any, **_: Any) -> None:
+        from transformers import AutoTokenizer
+
+        tokenizer: Any = AutoTokenizer.from_pretrained(vllm_config.model_config.tokenizer)
+        self._config = vllm_config
+        self._answer_ids: list[int] = tokenizer.encode(ANSWER_TEXT, add_special_tokens=False)
+        self._end_id: int = tokenizer.eos_token_id
+        self._speed = float(os.environ.get("RIG_SPEED", "1"))
+        self._sequences: dict[str, Sequence] = {}
+        self._step_end = 0.0
+
+    def get_kv_cache_layer_configs(self) -> dict[str, Any]:
+        from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+        from vllm.v1.kv_cache_interface import AttentionSpec
+
+        block_size = self._config.cache_config.block_size
+        spec = AttentionSpec(block_size=block_size, num_kv_heads=1, head_size=64, dtype=torch.half)
+        return {"layers.0.attn": FullAttentionManager.layer_config(spec)}
+
+    def get_supported_kv_cache_layouts(self) -> list[str]:
+        return ["LBHNC"]
+
+    def determine_available_memory(self) -> int:
+        return 8 << 30  # --num-gpu-blocks-override sets the real size
+
+    def get_supported_tasks(self) -> tuple[str, ...]:
+        return ("generate",)
+
+    def compile_or_warm_up_model(self) -> Any:
+        from vllm.v1.worker.worker_base import CompilationTimes
+
+        return CompilationTimes(*[0.0] * len(CompilationTimes._fields))
+
+    def execute_model(self, step: Any) -> Any:
+        from vllm.v1.outputs import ModelRunnerOutput
+
+        now = time.monotonic()
+        computed = self._follow(step)
+        chunks = {id_: (computed[id_], new) for id_, new in step.num_scheduled_tokens.items()}
+        sampled = [self._sample(self._sequences[id_], sum(chunk)) for id_, chunk in chunks.items()]
+        if chunks:
+            start = self._step_end if now - self._step_end < OVERLAP_SECONDS else now
+            self._step_end = start + step_seconds(chunks.values()) / self._speed
+            time.sleep(max(0.0, self._step_end - time.monotonic()))
+        return ModelRunnerOutput(req_ids=list(chunks), sampled_token_ids=sampled)
+
+    def _follow(self, step: Any) -> dict[str, int]:
+        """Note who came and went, and give the tokens already computed for each sequence."""
+        for finished in step.finished_req_ids:
+            self._sequences.pop(finished, None)
+        running = step.scheduled_cached_reqs
+        computed = dict(zip(running.req_ids, running.num_computed_tokens, strict=True))
+        for new in step.scheduled_new_reqs:  # a preempted request comes back as a new one
+            self._sequences[new.req_id] = Sequence.of(new)
+            computed[new.req_id] = new.num_computed_tokens
+        return computed
+
+    def _sample(self, sequence: Sequence, num_computed_tokens: int) -> list[int]:
+        if num_computed_tokens < sequence.num_tokens:
+            return []  # still in chunked prefill
+        sequence.num_tokens += 1
+        count = sequence.num_tokens - sequence.num_prompt_tokens
+        if sequence.num_answer_tokens is not None and count >= sequence.num_answer_tokens:
+            return [self._end_id]
+        return [self._answer_ids[(count - 1) % len(self._answer_ids)]]
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        """Every other worker call (load weights, warm up, free memory) has nothing to do."""
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return lambda *args, **kwargs: None
