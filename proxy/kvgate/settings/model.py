@@ -1,0 +1,267 @@
+"""Every setting, with its documentation. docs/settings.md is generated from these fields."""
+
+import os
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    Field,
+    SecretStr,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from kvgate.admission.model import QueueLimits
+from kvgate.settings import urls
+from kvgate.settings.errors import Conflict
+from kvgate.settings.secrets import Secret, UpstreamKey
+from kvgate.settings.tenants import (
+    DEFAULT_TENANT,
+    ContextOverflow,
+    Mode,
+    Tenant,
+    TenantDefaults,
+    TenantSettings,
+)
+from kvgate.settings.values import (
+    AnyCase,
+    Bytes,
+    Count,
+    ExistingFile,
+    Name,
+    Names,
+    OneOrMany,
+    Port,
+    Seconds,
+    Section,
+    WholeNumber,
+    locate,
+)
+
+Host = Annotated[str, AfterValidator(urls.host)]
+
+
+class Listen(Section):
+    host: Host = "127.0.0.1"
+    """The address that clients connect to. `0.0.0.0` is every interface."""
+
+    port: Port = 8080
+    """Its port."""
+
+
+class Admin(Section):
+    host: Host = "127.0.0.1"
+    """The address for metrics, probes and the status page. They ask for no key."""
+
+    port: Port = 8081
+    """Its port."""
+
+
+class UpstreamSettings(Section):
+    url: Annotated[str, AfterValidator(urls.upstream_url)]
+    """vLLM's address, with or without `/v1` or a final slash."""
+
+    name: Name = ""
+    """Its label in metrics and logs. `host:port`, if not set."""
+
+    api_key: UpstreamKey | None = None
+    """A secret: the key that vLLM was started with."""
+
+    discover: Annotated[Literal["dns"], AnyCase] | None = None
+    """`dns` makes every address of the host name a replica."""
+
+    kv_cache_tokens: Count | None = None
+    """Overrides the KV capacity that vLLM reports."""
+
+    max_num_seqs: Count | None = None
+    """Overrides the sequence cap that kvgate learns."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_url(cls, data: Any) -> Any:
+        return {"url": data} if isinstance(data, str) else data
+
+    def model_post_init(self, context: Any, /) -> None:
+        if not self.name:
+            object.__setattr__(self, "name", urls.upstream_name(self.url))
+
+
+class ModelSettings(Section):
+    tokenizer: Name | None = None
+    """A hub id or a folder. The one that vLLM names, if not set."""
+
+    chat_template: ExistingFile | None = None
+    """The file that vLLM was given as `--chat-template`."""
+
+    aliases: Annotated[tuple[Name, ...], OneOrMany] = ()
+    """Other names that clients may ask for."""
+
+    @field_validator("tokenizer")
+    @classmethod
+    def _folder_or_hub_id(cls, name: str | None, info: ValidationInfo) -> str | None:
+        if name is None:
+            return None
+        folder = locate(name, info)
+        if os.path.isdir(folder):
+            return str(folder)
+        if name.startswith((".", "/", "~")):
+            raise ValueError(f"there is no folder {folder}")
+        return name
+
+
+class QueueSettings(Section):
+    max_requests: Count = QueueLimits().max_requests
+    """Requests waiting for one model."""
+
+    max_bytes: Bytes = QueueLimits().max_bytes
+    """The memory that they may hold."""
+
+    @property
+    def limits(self) -> QueueLimits:
+        return QueueLimits(self.max_requests, self.max_bytes)
+
+
+class Limits(Section):
+    max_body_bytes: Bytes = 32 << 20
+    """The largest request body."""
+
+    max_sequences: Count = 1024
+    """The most sequences in one request: prompts times `n`."""
+
+    fallback_max_num_seqs: Count = 64
+    """Sequences running on a replica whose KV capacity is unknown."""
+
+
+class Timeouts(Section):
+    body_seconds: Seconds = 30.0
+    """For a client to send its request body."""
+
+    connect_seconds: Seconds = 5.0
+    """To connect to vLLM."""
+
+    stall_seconds: Seconds = 30.0
+    """A busy replica that shows no progress for this long is set aside."""
+
+    silence_seconds: Seconds = 600.0
+    """A stream on which vLLM sends nothing for this long is ended."""
+
+    client_write_seconds: Seconds = 60.0
+    """A client that reads nothing for this long is dropped."""
+
+    drain_seconds: Seconds = 300.0
+    """For running requests to finish after SIGTERM."""
+
+
+class StoreSettings(Section):
+    url: Secret
+    """A secret: the Redis or Valkey server, as `redis://`, `rediss://` or `unix://`."""
+
+    key_prefix: Name = "kvgate"
+    """Proxies with the same prefix share limits."""
+
+    @field_validator("url")
+    @classmethod
+    def _redis_url(cls, url: SecretStr) -> SecretStr:
+        return SecretStr(urls.store_url(url.get_secret_value()))
+
+
+class Experimental(Section):
+    """Settings that may change in any release. There are none at present."""
+
+
+class Settings(Section):
+    version: Annotated[Literal[1], WholeNumber] = 1
+    """The format of the file."""
+
+    on_context_overflow: Annotated[ContextOverflow, AnyCase] = ContextOverflow.REJECT
+    """When prompt and output limit together pass the window: `reject` the request,
+    or `clamp` the limit, which coding agents need."""
+
+    mode: Annotated[Mode, AnyCase] = Mode.ENFORCE
+    """`enforce`, or `shadow` to forward at once and record what would have been decided."""
+
+    overload_status: Annotated[Literal[503, 429], WholeNumber] = 503
+    """The status of a refusal for shared overload: 503 or 429."""
+
+    tenant_header: Name | None = None
+    """A header that names the tenant in place of a key.
+    Only for use behind a gateway that always sets it."""
+
+    allowed_fields: Names = frozenset()
+    """Request fields to pass on that are otherwise refused."""
+
+    allowed_media_domains: Annotated[frozenset[Host], OneOrMany] = frozenset()
+    """Hosts that media URLs in requests may name. `data:` URLs are always allowed."""
+
+    listen: Listen = Listen()
+    admin: Admin = Admin()
+    upstreams: Annotated[tuple[UpstreamSettings, ...], OneOrMany] = ()
+    models: dict[Name, ModelSettings] = Field(default_factory=dict)
+    queue: QueueSettings = QueueSettings()
+    limits: Limits = Limits()
+    timeouts: Timeouts = Timeouts()
+    store: StoreSettings | None = None
+    tenant_defaults: TenantDefaults = TenantDefaults()
+    tenants: dict[Name, TenantSettings] = Field(default_factory=dict)
+    experimental: Experimental = Experimental()
+
+    def resolved_tenants(self) -> dict[str, Tenant]:
+        """Each tenant with its defaults applied: just `default`, if none is configured."""
+        return {
+            name: tenant.inherit(self.tenant_defaults).resolve(
+                name, on_context_overflow=self.on_context_overflow, mode=self.mode
+            )
+            for name, tenant in (self.tenants or {DEFAULT_TENANT: TenantSettings()}).items()
+        }
+
+    @model_validator(mode="after")
+    def _ports_differ(self) -> Self:
+        hosts = {self.listen.host, self.admin.host}
+        overlap = len(hosts) == 1 or "0.0.0.0" in hosts
+        if overlap and self.listen.port == self.admin.port != 0:
+            raise Conflict(("admin", "port"), f"is {self.admin.port}, and so is listen.port")
+        return self
+
+    @model_validator(mode="after")
+    def _upstreams_differ(self) -> Self:
+        for key in ("url", "name"):
+            values = [getattr(upstream, key) for upstream in self.upstreams]
+            for index, value in enumerate(values):
+                if (first := values.index(value)) != index:
+                    raise Conflict(("upstreams", index, key), f"repeats upstreams[{first}].{key}")
+        return self
+
+    @model_validator(mode="after")
+    def _aliases_name_one_model(self) -> Self:
+        owners = {name: name for name in self.models}
+        for name, model in self.models.items():
+            for index, alias in enumerate(model.aliases):
+                if owners.setdefault(alias, name) != name:
+                    cause = f"already names the model {owners[alias]}"
+                    raise Conflict(("models", name, "aliases", index), cause)
+        return self
+
+    @model_validator(mode="after")
+    def _keys_name_one_tenant(self) -> Self:
+        owners: dict[SecretStr, str] = {}
+        for name, tenant in self.tenants.items():
+            for index, digest in enumerate(tenant.api_keys):
+                if owners.setdefault(digest, name) != name:
+                    cause = f"is also a key of the tenant {owners[digest]}"
+                    raise Conflict(("tenants", name, "api_keys", index), cause)
+        return self
+
+    @model_validator(mode="after")
+    def _tenants_can_be_identified(self) -> Self:
+        if self.tenant_header and not self.tenants:
+            raise Conflict(("tenant_header",), "needs tenants to name")
+        for name, tenant in self.tenants.items():
+            if tenant.api_keys:
+                continue
+            if not self.tenant_header:
+                raise Conflict(("tenants", name), "needs api_keys; `kvgate keygen` makes one")
+            if tenant.inherit(self.tenant_defaults).cache_salt is True:
+                cause = "has no keys to derive a cache_salt from: give a secret in place of true"
+                raise Conflict(("tenants", name), cause)
+        return self

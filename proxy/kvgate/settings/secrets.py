@@ -1,0 +1,83 @@
+"""Secrets, given in place or as `env:NAME` or `file:PATH`. Clients' keys are kept as hashes."""
+
+import hashlib
+import os
+import re
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, SecretStr, ValidationInfo
+
+from kvgate.settings.source import decode
+from kvgate.settings.values import locate
+
+
+def key_digest(key: str) -> str:
+    # A header may hold any bytes, and aiohttp hands the odd ones over as surrogates.
+    return hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest()
+
+
+def resolve(value: Any, info: ValidationInfo) -> str:
+    """The secret that a value holds or points to."""
+    if isinstance(value, SecretStr):
+        return value.get_secret_value()
+    if not isinstance(value, str | None):
+        raise ValueError("must be text, with no space after the colon of env:, file: or sha256:")
+    text = (value or "").strip()
+    kind, _, target = text.partition(":")
+    match kind.lower():
+        case "env":
+            return _from_environment(target.strip())
+        case "file":
+            return _from_file(target.strip(), info)
+    if not text:
+        raise ValueError("is empty")
+    if re.fullmatch(r"\$\{.*\}|\$[A-Z_][A-Z0-9_]*", text):
+        raise ValueError("is not expanded as in a shell: write env:NAME")
+    return text
+
+
+def _from_environment(name: str) -> str:
+    if secret := os.environ.get(name, "").strip():
+        return secret
+    # What does not look like a variable's name may be the secret itself.
+    shown = name if re.fullmatch(r"[A-Z_][A-Z0-9_]*", name) else "that it names"
+    raise ValueError(f"the variable {shown} is {'empty' if name in os.environ else 'not set'}")
+
+
+def _from_file(name: str, info: ValidationInfo) -> str:
+    path = locate(name, info)
+    try:
+        secret = decode(path.read_bytes()).strip()
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise ValueError(f"{path} is not text") from None
+    if not secret:
+        raise ValueError(f"{path} is empty")
+    return secret
+
+
+def _key(value: Any, info: ValidationInfo) -> str:
+    key = resolve(value, info)
+    if not re.fullmatch(r"[!-~]+", key):
+        raise ValueError(
+            "must be one key in plain ASCII, with no spaces, line breaks or curly quotes"
+        )
+    return key
+
+
+def _client_key(value: Any, info: ValidationInfo) -> str:
+    key = _key(value, info)
+    if not key.lower().startswith("sha256:"):
+        return key_digest(key)
+    digest = key.lower().removeprefix("sha256:")
+    if not re.fullmatch(r"[0-9a-f]{64}", digest):
+        raise ValueError("sha256: must be followed by 64 hex digits, as `kvgate keygen` prints")
+    if digest == key_digest(""):
+        raise ValueError("is the hash of an empty key")
+    return digest
+
+
+Secret = Annotated[SecretStr, BeforeValidator(resolve)]
+UpstreamKey = Annotated[SecretStr, BeforeValidator(_key)]
+KeyDigest = Annotated[SecretStr, BeforeValidator(_client_key)]

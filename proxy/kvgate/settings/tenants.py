@@ -1,0 +1,156 @@
+"""What can be set for a tenant, and the tenant that results once defaults are applied."""
+
+import hmac
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Annotated, Any
+
+from pydantic import Field, SecretStr, ValidationInfo, field_validator
+
+from kvgate.admission.model import Priority, TenantPolicy
+from kvgate.settings.secrets import KeyDigest, resolve
+from kvgate.settings.values import AnyCase, Count, Names, OneOrMany, Section, Wait
+
+DEFAULT_TENANT = "default"
+
+_MAX_WAIT_SECONDS = {Priority.INTERACTIVE: 4.0, Priority.STANDARD: 20.0, Priority.BATCH: 540.0}
+_STANDING_WAIT_SECONDS = 2.5
+_SWITCH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+class ContextOverflow(StrEnum):
+    REJECT = "reject"
+    CLAMP = "clamp"
+
+
+class Mode(StrEnum):
+    ENFORCE = "enforce"
+    SHADOW = "shadow"
+
+
+@dataclass(frozen=True, slots=True)
+class Tenant:
+    name: str
+    priority: Priority = Priority.STANDARD
+    weight: float = 1.0
+    max_wait_seconds: float = _MAX_WAIT_SECONDS[Priority.STANDARD]
+    standing_wait_seconds: float = _STANDING_WAIT_SECONDS
+    requests_per_minute: int | None = None
+    tokens_per_minute: int | None = None
+    cached_token_weight: float = 1.0
+    max_concurrent: int | None = None
+    max_kv_share: float | None = None
+    max_output_tokens: int | None = None
+    models: frozenset[str] | None = None  # None allows all
+    on_context_overflow: ContextOverflow = ContextOverflow.REJECT
+    mode: Mode = Mode.ENFORCE
+    cache_salt: str | None = field(default=None, repr=False)  # hex, ready to send
+
+    @property
+    def policy(self) -> TenantPolicy:
+        return TenantPolicy(
+            name=self.name,
+            priority=self.priority,
+            weight=self.weight,
+            max_wait_seconds=self.max_wait_seconds,
+            standing_wait_seconds=self.standing_wait_seconds,
+            max_concurrent=self.max_concurrent,
+            max_kv_share=self.max_kv_share,
+        )
+
+
+class TenantDefaults(Section):
+    priority: Annotated[Priority, AnyCase] = Priority.STANDARD
+    """`interactive`, `standard` or `batch`. Higher classes start first."""
+
+    weight: Annotated[float, Field(ge=1e-6, le=1e9)] = 1.0
+    """Its share of service among the backlogged tenants of its class."""
+
+    max_wait_seconds: Wait | None = None
+    """The longest wait before a request starts, prefill not included.
+    By priority: 4, 20 or 540."""
+
+    standing_wait_seconds: Wait | None = None
+    """The wait allowed once overload lasts, at most `max_wait_seconds`.
+    2.5, or `max_wait_seconds` for `batch`."""
+
+    requests_per_minute: Count | None = None
+    """The request quota."""
+
+    tokens_per_minute: Count | None = None
+    """The quota of prompt and output tokens."""
+
+    cached_token_weight: Annotated[float, Field(ge=0, le=1)] = 1.0
+    """What a cached prompt token costs in that quota, from 0 to 1."""
+
+    max_concurrent: Count | None = None
+    """Sequences running at once. `n` and prompt lists multiply."""
+
+    max_kv_share: Annotated[float, Field(gt=0, le=1)] | None = None
+    """The fraction of one model's KV cache, over all its replicas, that it may hold."""
+
+    max_output_tokens: Count | None = None
+    """Lowers or supplies each request's output limit."""
+
+    models: Annotated[Names, Field(min_length=1)] | None = None
+    """The models that it may use. All, if not set."""
+
+    on_context_overflow: Annotated[ContextOverflow, AnyCase] | None = None
+    """Overrides the top-level setting."""
+
+    mode: Annotated[Mode, AnyCase] | None = None
+    """Overrides the top-level setting."""
+
+    cache_salt: bool | SecretStr = False
+    """Gives it a prefix cache of its own. `true` derives the salt from its keys;
+    a secret keeps the salt the same when they change."""
+
+    @field_validator("cache_salt", mode="before")
+    @classmethod
+    def _switch_or_secret(cls, value: Any, info: ValidationInfo) -> bool | SecretStr:
+        if isinstance(value, bool):
+            return value
+        text = resolve(value, info)
+        return _SWITCH.get(text.lower(), SecretStr(text))
+
+
+class TenantSettings(TenantDefaults):
+    api_keys: Annotated[tuple[KeyDigest, ...], OneOrMany] = ()
+    """Its keys, each a secret or `sha256:HEX`."""
+
+    def inherit(self, defaults: TenantDefaults) -> "TenantSettings":
+        inherited = defaults.model_fields_set - self.model_fields_set
+        return self.model_copy(update={name: getattr(defaults, name) for name in inherited})
+
+    def resolve(self, name: str, *, on_context_overflow: ContextOverflow, mode: Mode) -> Tenant:
+        max_wait = self.max_wait_seconds
+        if max_wait is None:
+            max_wait = _MAX_WAIT_SECONDS[self.priority]
+        standing_wait = self.standing_wait_seconds
+        if standing_wait is None:
+            standing_wait = max_wait if self.priority is Priority.BATCH else _STANDING_WAIT_SECONDS
+        return Tenant(
+            name=name,
+            priority=self.priority,
+            weight=self.weight,
+            max_wait_seconds=max_wait,
+            standing_wait_seconds=min(standing_wait, max_wait),
+            requests_per_minute=self.requests_per_minute,
+            tokens_per_minute=self.tokens_per_minute,
+            cached_token_weight=self.cached_token_weight,
+            max_concurrent=self.max_concurrent,
+            max_kv_share=self.max_kv_share,
+            max_output_tokens=self.max_output_tokens,
+            models=self.models,
+            on_context_overflow=self.on_context_overflow or on_context_overflow,
+            mode=self.mode or mode,
+            cache_salt=self._salt(name),
+        )
+
+    def _salt(self, name: str) -> str | None:
+        """The same on every proxy, and out of other tenants' reach."""
+        if self.cache_salt is False:
+            return None
+        secrets = self.api_keys if self.cache_salt is True else (self.cache_salt,)
+        material = "".join(sorted(secret.get_secret_value() for secret in secrets))
+        return hmac.digest(material.encode(errors="surrogatepass"), name.encode(), "sha256").hex()

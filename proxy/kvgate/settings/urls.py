@@ -1,0 +1,60 @@
+"""Addresses, as people write them."""
+
+import ipaddress
+import re
+from urllib.parse import SplitResult, urlsplit
+
+_DEFAULT_PORTS = {"http": 80, "https": 443}
+
+
+def upstream_url(text: str) -> str:
+    """The server's root: no `/v1` and no final slash."""
+    text = text.strip()
+    url = _split(text if "://" in text else f"http://{text}", example="http://127.0.0.1:8000")
+    if url.scheme not in _DEFAULT_PORTS:
+        raise ValueError("must start with http:// or https://")
+    if "@" in url.netloc or url.query or url.fragment:
+        raise ValueError("must not hold a user, a password or a query; give a key as api_key")
+    path = url.path.rstrip("/").removesuffix("/v1").rstrip("/")
+    return f"{url.scheme}://{url.netloc.lower()}{path}"
+
+
+def upstream_name(url: str) -> str:
+    parts = urlsplit(url)
+    port = "" if parts.port else f":{_DEFAULT_PORTS[parts.scheme]}"
+    return f"{parts.netloc}{port}{parts.path}"
+
+
+def store_url(text: str) -> str:
+    scheme, _, rest = text.partition("://")
+    scheme = scheme.lower().replace("valkey", "redis")
+    if scheme not in ("redis", "rediss", "unix") or not rest:
+        raise ValueError("must start with redis://, rediss:// or unix://")
+    text = f"{scheme}://{rest}"
+    if scheme != "unix":
+        example = "redis://:PASSWORD@127.0.0.1:6379/0, with the password percent-encoded"
+        if not re.fullmatch(r"/?\d*", _split(text, example=example).path):
+            raise ValueError(f"must be a URL such as {example}")
+    return text
+
+
+def host(text: str) -> str:
+    """A name or an address. An IPv6 one may come in brackets."""
+    text = text.strip().lower().removeprefix("[").removesuffix("]")
+    if not re.fullmatch(r"([\w-]{1,63}\.)*[\w-]{1,63}\.?", text):
+        try:
+            ipaddress.ip_address(text)
+        except ValueError:
+            raise ValueError("must be a host name or an address, with no port or scheme") from None
+    return text
+
+
+def _split(text: str, *, example: str) -> SplitResult:
+    try:
+        url = urlsplit(text)
+        host(url.hostname or "")
+        if url.port != 0 and not url.netloc.endswith(":") and not re.search(r"\s", text):
+            return url
+    except ValueError:
+        pass  # its message quotes the URL, which may hold a password
+    raise ValueError(f"must be a URL such as {example}")

@@ -1,0 +1,122 @@
+"""The kinds of value that settings take, and the base of every section.
+
+Values arrive as text, from the file and the environment alike, and a field's type decides how to
+read them. No error here repeats its input, since any value may be a misplaced secret.
+"""
+
+import re
+from decimal import Decimal
+from pathlib import Path
+from typing import Annotated, Any, get_args
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    TypeAdapter,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        use_attribute_docstrings=True,
+        hide_input_in_errors=True,
+        allow_inf_nan=False,
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_blanks(cls, data: Any) -> Any:
+        """A key with nothing after it has its default, unless null means something there."""
+        if not isinstance(data, dict):
+            return {} if data is None else data
+        not_nullable = {
+            name
+            for name, field in cls.model_fields.items()
+            if type(None) not in get_args(field.annotation)
+        }
+        return {k: v for k, v in data.items() if v is not None or k not in not_nullable}
+
+
+def _whole_number(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    text = value.strip().replace("_", "")
+    if re.fullmatch(r"\d{1,3}([, ]\d{3})+", text):
+        return re.sub("[, ]", "", text)
+    # 200.000 is left out: it is two hundred to some readers and two hundred thousand to others.
+    if re.fullmatch(r"[+-]?\d{1,20}(\.0|(\.\d+)?[eE]\+?\d{1,2})?", text):
+        number = Decimal(text)
+        if number == int(number):
+            return int(number)
+    raise ValueError("must be a whole number, such as 8000 or 100_000")
+
+
+def _byte_size(value: Any) -> Any:
+    if not isinstance(value, str) or not value.strip().lower().endswith("b"):
+        return _whole_number(value)
+    # pydantic would read the start of "1,5 GiB" and ignore the rest.
+    if re.fullmatch(r"\d+(\.\d+)? *[a-zA-Z]+", value.strip()):
+        try:
+            return int(TypeAdapter(ByteSize).validate_python(value))
+        except ValidationError:
+            pass
+    raise ValueError("must be a size, such as 1048576 or 32MiB")
+
+
+def _lower(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _printable(name: str) -> str:
+    if not name.isprintable():
+        raise ValueError("must not hold control characters")
+    return name
+
+
+def locate(path: str | Path, info: ValidationInfo) -> Path:
+    """A relative path starts from the settings file's folder, wherever kvgate was started."""
+    folder: Path = (info.context or {}).get("folder", Path())
+    try:
+        return (folder / Path(path).expanduser()).absolute()
+    except RuntimeError:
+        raise ValueError("starts with a ~ that names no home folder") from None
+
+
+def _existing_file(path: Path, info: ValidationInfo) -> Path:
+    path = locate(path, info)
+    try:
+        path.open("rb").close()
+    except OSError as error:
+        raise ValueError(f"cannot read {str(path)[:200]!r}: {error.strerror}") from None
+    return path
+
+
+WholeNumber = BeforeValidator(_whole_number)
+AnyCase = BeforeValidator(_lower)
+OneOrMany = BeforeValidator(_as_list)
+
+# The upper bound keeps sums exact in the floats that the store's scripts use.
+Count = Annotated[int, Field(gt=0, le=10**12), WholeNumber]
+Bytes = Annotated[int, Field(gt=0, le=2**50), BeforeValidator(_byte_size)]
+Port = Annotated[int, Field(ge=0, le=65535), WholeNumber]
+Seconds = Annotated[float, Field(gt=0, le=10**7)]
+Wait = Annotated[float, Field(ge=0, le=10**7)]
+Name = Annotated[
+    str, StringConstraints(strip_whitespace=True, min_length=1), AfterValidator(_printable)
+]
+Names = Annotated[frozenset[Name], OneOrMany]
+ExistingFile = Annotated[Path, AfterValidator(_existing_file)]
