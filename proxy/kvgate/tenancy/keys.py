@@ -1,0 +1,54 @@
+"""From a request's headers to its tenant. Header mappings ignore letter case, as aiohttp's do."""
+
+import secrets
+from collections.abc import Mapping
+
+from kvgate.outcome import Outcome, Refusal
+from kvgate.settings import DEFAULT_TENANT, Settings, Tenant, key_digest
+
+
+def new_key() -> str:
+    return f"sk-{secrets.token_hex(24)}"
+
+
+def client_key(headers: Mapping[str, str]) -> str | None:
+    return next(iter(_offered_keys(headers)), None)
+
+
+def _offered_keys(headers: Mapping[str, str]) -> list[str]:
+    """Anthropic's clients can send both headers, with a placeholder in one."""
+    scheme, _, token = headers.get("Authorization", "").strip().partition(" ")
+    keys = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+    return [key.strip() for key in keys if key.strip()]
+
+
+class Keyring:
+    def __init__(self, settings: Settings) -> None:
+        self.open = not settings.tenants
+        self._tenant_header = settings.tenant_header
+        self._by_name = settings.resolved_tenants()
+        # Looking up a hash takes no time that depends on how much of a key was right.
+        self._by_digest = {
+            digest.get_secret_value(): self._by_name[name]
+            for name, tenant in settings.tenants.items()
+            for digest in tenant.api_keys
+        }
+
+    def identify(self, headers: Mapping[str, str]) -> Tenant:
+        if self.open:
+            return self._by_name[DEFAULT_TENANT]
+        if self._tenant_header and (name := headers.get(self._tenant_header, "").strip()):
+            if tenant := self._by_name.get(name):
+                return tenant
+            raise _unknown(f"The {self._tenant_header} header names no known tenant.")
+        keys = _offered_keys(headers)
+        for key in keys:
+            if tenant := self._by_digest.get(key_digest(key)):
+                return tenant
+        if keys:
+            raise _unknown("The API key is not valid. Check it, or ask the operator for one.")
+        raise _unknown("An API key is needed. Send it as `Authorization: Bearer KEY`.")
+
+
+def _unknown(message: str) -> Refusal:
+    return Refusal(Outcome.INVALID_API_KEY, message)
