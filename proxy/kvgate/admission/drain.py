@@ -46,8 +46,9 @@ class Drain:
             return 0.0
         self._age(now)
         # One more request may be about to start, which keeps a stalled queue's wait finite.
-        served_cost = self._served_cost + self.backlog_cost / self._num_waiting
-        return self.backlog_cost * self._busy_seconds / served_cost
+        typical_cost = self.backlog_cost / self._num_waiting
+        served_cost = self._served_cost + typical_cost
+        return (self.backlog_cost + typical_cost) * self._busy_seconds / served_cost
 
     def allowed_seconds(self, policy: TenantPolicy, now: float) -> float:
         """The longest predicted wait with which a newcomer is let in."""

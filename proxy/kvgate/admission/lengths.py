@@ -1,8 +1,8 @@
 """How long one tenant's answers are, learned while they run.
 
 Short answers finish first, so finished ones alone would understate the lengths. Instead each range
-of lengths keeps the tokens generated in it and the answers that ended in it. Their ratio is the
-chance that the next token is the last. A running, aborted or cut-off answer adds tokens but no end.
+of lengths counts the answers that reached it and those that ended in it, as a life table does. A
+running, aborted or cut-off answer counts for the part of a range that it has covered.
 """
 
 import math
@@ -26,7 +26,7 @@ MEMORY_EVENTS = 200
 def _prior_ends() -> Floats:
     spread = PRIOR_SIGMA * math.sqrt(2)
     alive = [math.erfc(math.log(edge / PRIOR_MEDIAN_TOKENS) / spread) / 2 for edge in _EDGES[1:]]
-    return -np.diff(np.log([1.0, *alive]))
+    return 1 - np.array(alive) / np.array([1.0, *alive[:-1]])
 
 
 _PRIOR_ENDS = _prior_ends()
@@ -70,9 +70,11 @@ class AnswerLengths:
             self._tokens = np.maximum(self._tokens + inside[1] - inside[0], 0)
         if self._lengths:
             ranges = np.searchsorted(_EDGES[1:-1], self._lengths)
-            self._ends += np.bincount(ranges, minlength=len(_WIDTHS))
+            np.add.at(self._ends, ranges, 1)
+            np.add.at(self._tokens, ranges, _EDGES[ranges + 1] - self._lengths)
         self._spans, self._lengths, self._num_starts = [], [], 0
-        self._hazard[1:] = np.cumsum((self._ends + _PRIOR_ENDS) / (self._tokens / _WIDTHS + 1))
+        num_reached = np.maximum(self._tokens / _WIDTHS, self._ends)
+        self._hazard[1:] = -np.cumsum(np.log1p(-(self._ends + _PRIOR_ENDS) / (num_reached + 1)))
         self._median_tokens = float(np.interp(math.log(2), self._hazard, _EDGES))
 
     def typical_tokens(self, max_tokens: int) -> int:

@@ -1,0 +1,46 @@
+"""A simulated engine that steps by the virtual clock."""
+
+from collections.abc import Callable, Hashable
+
+from kvgate.admission import Reading
+from kvgate_loadtest.harness.clock import Clock
+from kvgate_loadtest.sim.engine import Engine, EngineConfig, Output
+
+
+class Replica:
+    def __init__(
+        self, config: EngineConfig, clock: Clock, deliver: Callable[[list[Output]], None]
+    ) -> None:
+        self.engine = Engine(config)
+        self._clock = clock
+        self._deliver = deliver
+        self._stepping = False
+        self._stats = self.engine.stats()
+
+    def add(self, request_id: Hashable, prompt: bytes, num_output_tokens: int) -> None:
+        self.engine.add(request_id, prompt, num_output_tokens)
+        if not self._stepping:
+            self._step()
+
+    def reading(self) -> Reading:
+        """As in vLLM, the gauges are those of the last finished step."""
+        stats = self._stats
+        return Reading(
+            kv_usage=stats.kv_usage,
+            num_running=stats.num_running,
+            num_waiting=stats.num_waiting,
+            preemptions_total=stats.preemptions_total,
+            generation_tokens_total=stats.generation_tokens_total,
+            prompt_tokens_total=stats.prompt_tokens_total,
+        )
+
+    def _step(self) -> None:
+        self._stepping = self.engine.has_work
+        if self._stepping:
+            self._clock.after(self.engine.schedule(), self._complete)
+
+    def _complete(self) -> None:
+        outputs = self.engine.complete()
+        self._stats = self.engine.stats()
+        self._step()  # the next step is planned before anyone hears of this one
+        self._deliver(outputs)

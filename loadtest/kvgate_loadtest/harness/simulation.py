@@ -1,0 +1,217 @@
+"""Clients, an optional gate and replicas, joined as the server joins them."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from kvgate.admission import (
+    TOKEN_BYTES,
+    Admission,
+    PoolSpec,
+    Priority,
+    Request,
+    Start,
+    TenantPolicy,
+    Usage,
+)
+from kvgate.outcome import Refusal
+from kvgate_loadtest.harness.clock import Clock
+from kvgate_loadtest.harness.replica import Replica
+from kvgate_loadtest.results import Result, Status
+from kvgate_loadtest.sim.engine import EngineConfig, Output, output_tokens
+from kvgate_loadtest.workloads import Conversation, Span
+
+# Who the workloads' tenants are, and how long each will wait.
+TENANTS = (
+    TenantPolicy("chat", Priority.INTERACTIVE, max_wait_seconds=4),
+    TenantPolicy("rag", Priority.INTERACTIVE, max_wait_seconds=4),
+    TenantPolicy("agents", max_wait_seconds=300, standing_wait_seconds=300),
+    TenantPolicy("batch", Priority.BATCH, max_wait_seconds=540, standing_wait_seconds=540),
+)
+
+# From the proxy into vLLM's scheduler: HTTP, and vLLM's own tokenizing.
+TRANSIT_SECONDS = 0.004
+TRANSIT_SECONDS_PER_TOKEN = 3e-6
+
+# A chat template's tokens, in about the usual numbers.
+_DEFAULT_SYSTEM, _USER, _ASSISTANT = b"syst" * 21, b"user" * 4, b"asst" * 5
+
+
+@dataclass(frozen=True, slots=True)
+class Setup:
+    engine: EngineConfig = field(default_factory=EngineConfig)
+    num_replicas: int = 1
+    tenants: Sequence[TenantPolicy] | None = TENANTS  # None for no proxy: replicas take turns
+    stream: bool = True
+    retries: int = 0
+    metrics: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    results: list[Result]
+    preemptions: int
+    prompt_tokens_by_replica: list[int]
+
+
+@dataclass(eq=False, slots=True)
+class _Attempt:
+    conversation: Conversation
+    turn: int
+    retries_left: int
+    request: Request
+    result: Result
+    replica: Replica | None = None
+    last_token_at: float | None = None
+
+
+def simulate(conversations: Sequence[Conversation], setup: Setup | None = None) -> Report:
+    return _Simulation(setup or Setup()).run(conversations)
+
+
+def _tokens(span: Span) -> bytes:
+    return random.Random(span.id).randbytes(TOKEN_BYTES * span.num_tokens)
+
+
+class _Simulation:
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._clock = Clock()
+        self._replicas = {
+            str(number): Replica(setup.engine, self._clock, self._deliver)
+            for number in range(setup.num_replicas)
+        }
+        self._gate = None if setup.tenants is None else Admission(tenants=setup.tenants)
+        self._attempts: dict[object, _Attempt] = {}
+        self._results: list[Result] = []
+        self._num_conversations = 0
+        self._poll_at: float | None = None
+        self._jitter = random.Random(0)
+
+    def run(self, conversations: Sequence[Conversation]) -> Report:
+        if self._gate:
+            spec = PoolSpec(self._setup.engine.capacity_tokens, self._setup.engine.block_size)
+            for name in self._replicas:
+                self._gate.set_pool("model", name, spec)
+                if self._setup.metrics:
+                    self._scrape(self._gate, name)
+        self._num_conversations = len(conversations)
+        for each in conversations:
+            system = _tokens(each.system) if each.system else _DEFAULT_SYSTEM
+            self._clock.after(each.start_seconds, partial(self._begin_turn, each, 0, system))
+        self._clock.run_until(lambda: not self._num_conversations)
+        stats = [replica.engine.stats() for replica in self._replicas.values()]
+        preemptions = sum(each.preemptions_total for each in stats)
+        return Report(self._results, preemptions, [each.prompt_tokens_total for each in stats])
+
+    def _begin_turn(self, conversation: Conversation, turn: int, history: bytes) -> None:
+        message = b"".join(map(_tokens, conversation.turns[turn].spans))
+        self._send(conversation, turn, history + _USER + message + _ASSISTANT, self._setup.retries)
+
+    def _send(self, conversation: Conversation, turn: int, prompt: bytes, retries: int) -> None:
+        now, size = self._clock.now, len(prompt) // TOKEN_BYTES
+        room = self._setup.engine.max_model_len - size
+        limit = min(conversation.turns[turn].max_tokens or room, room)
+        request = Request(conversation.tenant, "model", [prompt], limit, stream=self._setup.stream)
+        result = Result(conversation.tenant, now, size=size, prompt_tokens=size)
+        attempt = self._attempts[request] = _Attempt(conversation, turn, retries, request, result)
+        self._results.append(result)
+        self._clock.after(conversation.patience_seconds, partial(self._lose_patience, request))
+        if room <= 0:
+            self._end(attempt, Status.FAILED)
+        elif self._gate is None:
+            self._forward(attempt, str(len(self._results) % len(self._replicas)))
+        else:
+            try:
+                self._gate.submit(request, now)
+            except Refusal as refusal:
+                self._refused(attempt, refusal)
+            self._poll()
+
+    def _forward(self, attempt: _Attempt, pool: str) -> None:
+        def arrive() -> None:
+            if attempt.request in self._attempts:
+                attempt.replica = self._replicas[pool]
+                length = attempt.conversation.turns[attempt.turn].num_output_tokens
+                request = attempt.request
+                attempt.replica.add(request, request.prompts[0], min(length, request.max_tokens))
+
+        self._clock.after(TRANSIT_SECONDS + TRANSIT_SECONDS_PER_TOKEN * attempt.result.size, arrive)
+
+    def _deliver(self, outputs: list[Output]) -> None:
+        now, stream, eventful = self._clock.now, self._setup.stream, False
+        for output in outputs:
+            attempt = self._attempts[output.request_id]
+            if stream or output.finished:
+                self._see_token(attempt, now)
+            if stream:
+                attempt.request.num_events += 1
+                if self._gate and output.num_output_tokens == 1:
+                    self._gate.first_output(attempt.request, now)
+                    eventful = True
+            if output.finished:
+                attempt.result.output_tokens = output.num_output_tokens
+                attempt.result.cached_tokens = output.num_cached_tokens
+                self._end(attempt, Status.OK)
+                eventful = True
+        if eventful:
+            self._poll()
+
+    def _see_token(self, attempt: _Attempt, now: float) -> None:
+        if attempt.last_token_at is None:
+            attempt.result.ttft = now - attempt.result.sent
+        else:
+            attempt.result.stall = max(attempt.result.stall, now - attempt.last_token_at)
+        attempt.last_token_at = now
+
+    def _lose_patience(self, request: Request) -> None:
+        attempt = self._attempts.get(request)
+        if attempt and attempt.last_token_at is None:
+            if attempt.replica:
+                attempt.replica.engine.abort(request)
+            self._end(attempt, Status.GAVE_UP)
+            self._poll()
+
+    def _refused(self, attempt: _Attempt, refusal: Refusal) -> None:
+        self._end(attempt, Status.REFUSED)
+        if attempt.retries_left:
+            self._num_conversations += 1
+            again = (attempt.conversation, attempt.turn, attempt.request.prompts[0])
+            seconds = (refusal.retry_after_seconds or 1) * self._jitter.uniform(1, 1.3)
+            self._clock.after(seconds, partial(self._send, *again, attempt.retries_left - 1))
+
+    def _end(self, attempt: _Attempt, status: Status) -> None:
+        request, result, turns = attempt.request, attempt.result, attempt.conversation.turns
+        del self._attempts[request]
+        result.status, result.ended = status, self._clock.now
+        if self._gate:
+            usage = Usage(result.size, result.output_tokens) if status is Status.OK else None
+            self._gate.finish(request, self._clock.now, usage)
+        if status is Status.OK and attempt.turn + 1 < len(turns):
+            history = request.prompts[0] + output_tokens(result.output_tokens)
+            begin = partial(self._begin_turn, attempt.conversation, attempt.turn + 1, history)
+            self._clock.after(turns[attempt.turn].pause_seconds, begin)
+        else:
+            self._num_conversations -= 1
+
+    def _poll(self) -> None:
+        if self._gate is None:
+            return
+        for decision in self._gate.poll(self._clock.now):
+            if isinstance(decision, Start):
+                self._forward(self._attempts[decision.request], decision.pool)
+            else:
+                self._refused(self._attempts[decision.request], decision.refusal)
+        self._poll_at = at = self._gate.next_poll_at
+        if at is not None:
+            self._clock.after(at - self._clock.now, partial(self._wake, at))
+
+    def _wake(self, at: float) -> None:
+        if at == self._poll_at:
+            self._poll()
+
+    def _scrape(self, gate: Admission, name: str) -> None:
+        gate.observe(name, self._replicas[name].reading(), self._clock.now)
+        self._poll()
+        self._clock.after(gate.scrape_interval_seconds(name), partial(self._scrape, gate, name))

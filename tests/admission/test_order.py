@@ -1,0 +1,180 @@
+"""Who is next, and where."""
+
+from collections import Counter
+
+from kvgate.admission import Limit, PoolSpec, Priority, TenantPolicy
+from tests.admission.gate import Gate, text
+
+CHAT = TenantPolicy("chat", Priority.INTERACTIVE, max_wait_seconds=1000)
+BATCH = TenantPolicy("t", Priority.BATCH, max_wait_seconds=1000, standing_wait_seconds=1000)
+
+
+def one_at_a_time(gate, count):
+    """End each request as it starts, on a pool with one slot. Gives them in order."""
+    for _ in range(count):
+        gate.end(next(reversed(gate.started)))
+    return list(gate.started)[:count]
+
+
+def test_a_higher_class_goes_first_and_a_lower_one_keeps_a_floor():
+    gate = Gate(CHAT, BATCH, max_num_seqs=1)
+    for _ in range(200):
+        gate.send(100, tenant="chat")
+        gate.send(100)
+    served = Counter(request.tenant for request in one_at_a_time(gate, 105))
+    assert 4 <= served["t"] <= 6
+
+
+def test_tenants_are_served_by_weight_in_tokens():
+    gate = Gate(TenantPolicy("t", weight=3), TenantPolicy("u"), max_num_seqs=1)
+    for _ in range(200):
+        gate.send(100, tenant="t")
+        gate.send(300, tenant="u")
+    served = Counter(request.tenant for request in one_at_a_time(gate, 100))
+    assert 89 <= served["t"] <= 91
+
+
+def test_idling_earns_no_credit():
+    gate = Gate(TenantPolicy("t"), TenantPolicy("u"), max_num_seqs=1)
+    for _ in range(100):
+        gate.end(gate.send(100))
+    gate.started.clear()
+    for tenant in "u" * 20 + "t" * 20:
+        gate.send(100, tenant=tenant)
+    assert Counter(request.tenant for request in one_at_a_time(gate, 20))["t"] >= 9
+
+
+def test_shuffled_questions_run_with_their_document():
+    gate = Gate(BATCH, capacity=1500, max_num_seqs=1)
+    documents = {
+        gate.send(text(document, 1000) + text(f"{document}{question}", 40)): document
+        for question in range(4)
+        for document in "abcdefghijklmnopqrst"
+    }
+    order = "".join(documents[request] for request in one_at_a_time(gate, 80))
+    assert order == "".join(sorted(order))
+
+
+def test_a_system_prompt_that_all_share_does_not_favour_short_requests():
+    gate = Gate(BATCH, max_num_seqs=1)
+    sizes = [10, 3000, 10, 2000, 10]
+    requests = [gate.send(text("system", 1000) + text(i, n)) for i, n in enumerate(sizes)]
+    assert one_at_a_time(gate, 5) == requests
+
+
+def test_an_aged_request_gathers_room_under_a_flood_of_cached_ones():
+    gate = Gate(TenantPolicy("t"))
+    running = [gate.send(text("hot", 2000) + text(i, 20)) for i in range(5)]
+    large = gate.send(9500)
+    for number in range(5, 100):
+        running.append(gate.send(text("hot", 2000) + text(number, 20)))
+        gate.wait(0.1)
+        gate.end(running.pop(0))
+        if large in gate.started:
+            break
+    assert large in gate.started
+    assert number > 10  # it was overtaken until then
+
+
+def test_room_is_kept_for_interactive_demand():
+    gate = Gate(CHAT, BATCH)
+    gate.end(gate.send(1500, tenant="chat"))
+    gate.wait(1)
+    for _ in range(100):
+        gate.send(160)
+    assert gate.status.limit is Limit.KV_CACHE
+    assert gate.send(1200, tenant="chat") in gate.started
+
+
+def test_an_interactive_request_does_not_wait_for_the_batch_prefill():
+    gate = Gate(CHAT, BATCH, capacity=10**6)
+    gate.send(50_000, stream=False)
+    assert gate.send(100) not in gate.started
+    assert gate.send(100, tenant="chat") in gate.started
+
+
+def paused_conversation(*tenants):
+    """A conversation between turns, in a cache with no room for it and another."""
+    gate = Gate(BATCH, *tenants, capacity=100_000)
+    gate.send(100)
+    history = text("start", 60_000)
+    for turn in range(5):
+        gate.wait(0.25)
+        history += text(turn, 100)
+        gate.end(gate.send(history))
+    return gate, history
+
+
+def test_a_conversation_keeps_its_seat_between_turns():
+    gate, history = paused_conversation()
+    cold = gate.send(60_000)
+    assert gate.status.limit is Limit.CONVERSATIONS
+    gate.wait(0.25)
+    assert gate.started[gate.send(history + text("next", 100))].num_cached_tokens > 60_000
+    assert cold not in gate.started
+
+
+def test_a_seat_lapses_when_the_conversation_does_not_return():
+    gate, _ = paused_conversation()
+    cold = gate.send(60_000)
+    gate.wait(1)
+    assert cold in gate.started
+
+
+def test_a_seat_yields_to_a_higher_class():
+    gate, _ = paused_conversation(CHAT)
+    assert gate.send(60_000, tenant="chat") in gate.started
+
+
+def test_requests_without_next_turns_get_no_seats():
+    gate = Gate(BATCH, capacity=100_000)
+    gate.teach(1)
+    gate.send(100)
+    gate.end(gate.send(60_000))
+    assert gate.send(60_000) in gate.started
+
+
+def test_a_request_follows_its_prefix_and_a_cold_one_goes_where_there_is_room():
+    gate = Gate(pools="ab")
+    home = gate.started[gate.send(text("doc", 3000))].pool
+    assert gate.started[gate.send(text("doc", 3000) + text("q", 50))].pool == home
+    assert gate.started[gate.send(500)].pool != home
+
+
+def test_a_request_leaves_its_prefix_when_waiting_costs_more_than_recomputing():
+    gate = Gate(pools="ab", max_num_seqs=1)
+    home = gate.started[gate.send(text("doc", 3000))].pool
+    follower = gate.send(text("doc", 3000) + text("q", 50))
+    assert follower not in gate.started
+    gate.wait(1)
+    assert gate.started[follower].pool != home
+
+
+def test_a_request_waiting_for_its_prefix_does_not_idle_the_other_pool():
+    gate = Gate(pools="ab", max_num_seqs=1)
+    gate.send(text("doc", 3000))
+    gate.send(text("doc", 3000) + text("q", 50))
+    assert gate.send(500) in gate.started
+
+
+def test_one_prefix_shared_by_all_still_uses_every_pool():
+    gate = Gate(capacity=10**6, pools="abcd")
+    for number in range(100):
+        gate.send(text("system", 8000) + text(number, 50))
+    served = Counter(start.pool for start in gate.started.values())
+    assert min(served[pool] for pool in "abcd") >= 15
+
+
+def test_pools_fill_in_proportion_to_their_size():
+    gate = Gate(capacity=30_000)
+    gate.core.set_pool("m", "b", PoolSpec(10_000))
+    for _ in range(40):
+        gate.send(480)
+    assert Counter(start.pool for start in gate.started.values()) == {"a": 30, "b": 10}
+
+
+def test_a_request_goes_only_to_the_pools_that_it_names():
+    gate = Gate(pools="ab")
+    for _ in range(4):
+        gate.send(100, pools=frozenset("b"))
+    assert [start.pool for start in gate.started.values()] == ["b"] * 4

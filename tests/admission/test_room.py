@@ -1,0 +1,212 @@
+"""What fits: the ledger, the forecast and vLLM's corrections."""
+
+import pytest
+
+from kvgate.admission import Limit, PoolSpec, Reading, Usage
+from tests.admission.gate import Gate, text
+
+
+def test_a_burst_between_scrapes_cannot_overfill_the_cache():
+    gate = Gate(capacity=100_000)
+    gate.observe(Reading(kv_usage=0.0))
+    for _ in range(50):
+        gate.send(10_000)
+    assert len(gate.started) == 9
+    assert gate.status.limit is Limit.KV_CACHE
+
+
+def test_a_shared_prefix_is_counted_once():
+    gate = Gate()
+    for question in range(20):
+        gate.send(text("doc", 8000) + text(question, 16))
+    assert len(gate.started) == 20
+    assert gate.pool.reserved_tokens == 8000 + 20 * 16
+
+
+@pytest.mark.parametrize(
+    ("spec", "options"), [({"prefix_caching": False}, {}), ({}, {"reads_cache": False})]
+)
+def test_nothing_is_shared_where_vllm_shares_nothing(spec, options):
+    gate = Gate(**spec)
+    for _ in range(3):
+        gate.send(text("doc", 6000), **options)
+    assert len(gate.started) == 1
+
+
+def test_an_idle_cached_prefix_takes_room_again():
+    gate = Gate()
+    gate.end(gate.send(text("doc", 4000)))
+    gate.wait(10)
+    gate.send(5990)
+    again = gate.send(text("doc", 4000) + text("q", 100))
+    assert again not in gate.started
+
+
+def test_an_empty_pool_takes_any_request():
+    gate = Gate()
+    assert gate.send([text(i, 9000) for i in range(4)], max_tokens=1000, n=8) in gate.started
+
+
+def test_a_huge_limit_does_not_idle_the_engine():
+    gate = Gate(capacity=65_536)
+    for _ in range(200):
+        gate.send(500, max_tokens=128_000)
+    assert 20 <= len(gate.started) <= 60
+
+
+def test_short_answers_once_learned_let_the_cache_fill():
+    gate = Gate(capacity=65_536)
+    gate.teach(50)
+    for _ in range(200):
+        gate.send(500, max_tokens=128_000)
+    assert len(gate.started) >= 100
+
+
+def test_forced_output_is_reserved_whole_whatever_was_learned():
+    gate = Gate()
+    gate.teach(5)
+    for _ in range(10):
+        gate.send(100, max_tokens=3000, forced_output=True)
+    assert len(gate.started) == 3
+
+
+def test_the_peak_and_not_the_sum_must_fit():
+    gate = Gate()
+    gate.send(100, max_tokens=8000, forced_output=True)
+    assert gate.send(6000, max_tokens=100, forced_output=True) in gate.started
+
+
+def test_choices_share_their_prompt_and_multiply_their_answers():
+    gate = Gate()
+    gate.send(4000, max_tokens=1000, n=4, forced_output=True)
+    assert gate.send(500, max_tokens=1000, forced_output=True) in gate.started
+    assert gate.send(500, max_tokens=1000, forced_output=True) not in gate.started
+
+
+def test_an_aborted_stream_is_charged_its_events_times_the_learned_tokens_per_event():
+    gate = Gate()
+    for _ in range(20):
+        request = gate.send(100, max_tokens=5000)
+        request.num_events = 500
+        gate.end(request, output_tokens=2000)
+    request = gate.send(100, max_tokens=5000)
+    request.num_events = 100
+    assert gate.core.finish(request, gate.now) == Usage(100, 400, 0)
+
+
+def test_a_plain_request_advances_by_the_token_counter():
+    gate = Gate()
+    gate.observe(Reading(num_running=2, generation_tokens_total=0))
+    requests = [gate.send(100, max_tokens=5000, stream=False) for _ in range(2)]
+    for second in range(1, 4):
+        gate.wait(1)
+        gate.observe(Reading(num_running=2, generation_tokens_total=200 * second))
+    assert gate.core.finish(requests[0], gate.now).output_tokens == 300
+
+
+def test_load_that_is_not_ours_is_subtracted_until_the_reading_is_stale():
+    gate = Gate()
+    gate.observe(Reading(kv_usage=0.9))
+    request = gate.send(2000)
+    assert request not in gate.started
+    assert gate.pool.foreign_tokens == 9000
+    gate.wait(6)
+    assert request in gate.started
+
+
+def test_a_lagging_gauge_does_not_count_our_own_load_twice():
+    gate = Gate()
+    gate.end(gate.send(8000))
+    gate.observe(Reading(kv_usage=0.8))
+    assert gate.pool.foreign_tokens == 0
+
+
+def test_a_missing_gauge_is_unknown_and_not_zero():
+    gate = Gate()
+    gate.observe(Reading(num_running=0))
+    assert gate.pool.observed_tokens is None
+
+
+def test_preemptions_widen_the_headroom_within_a_bound_and_calm_narrows_it():
+    gate = Gate()
+    gate.observe(Reading(preemptions_total=0))
+    gate.observe(Reading(preemptions_total=1000))
+    gate.send(4000)
+    assert gate.send(4500) in gate.started
+    last = gate.send(600)
+    assert last not in gate.started
+    gate.wait(15)
+    gate.observe(Reading(preemptions_total=1000))
+    assert last in gate.started
+
+
+def observe_a_level(gate, seconds, tokens_per_second, kv_usage=0.05):
+    for second in range(seconds):
+        gate.wait(1)
+        total = 4 * tokens_per_second * second
+        reading = Reading(kv_usage, num_running=4, num_waiting=9, generation_tokens_total=total)
+        gate.observe(reading)
+
+
+def test_a_sequence_cap_is_learned_and_forgotten_when_it_proves_wrong():
+    gate = Gate()
+    observe_a_level(gate, 3, tokens_per_second=40)
+    assert gate.pool.max_num_seqs == 4
+    gate.observe(Reading(0.05, num_running=4, num_waiting=0))
+    for _ in range(10):
+        gate.send(10)
+    assert len(gate.started) == 5
+    assert gate.status.limit is Limit.SEQUENCES
+    gate.observe(Reading(0.05, num_running=5, num_waiting=0))
+    assert len(gate.started) == 10
+
+
+@pytest.mark.parametrize(("tokens_per_second", "kv_usage"), [(2, 0.05), (40, 0.99)])
+def test_a_long_prefill_or_a_full_cache_is_not_taken_for_a_cap(tokens_per_second, kv_usage):
+    gate = Gate()
+    observe_a_level(gate, 5, tokens_per_second, kv_usage)
+    assert gate.pool.max_num_seqs is None
+
+
+def test_without_a_capacity_the_stated_cap_holds():
+    gate = Gate(capacity=None, max_num_seqs=3)
+    for _ in range(5):
+        gate.send(50_000)
+    assert len(gate.started) == 3
+
+
+def test_a_leased_share_bounds_this_proxy():
+    gate = Gate()
+    gate.core.set_share("a", 0.5)
+    for _ in range(10):
+        gate.send(1000)
+    assert len(gate.started) == 4
+
+
+def test_long_prompts_are_fed_as_the_engine_takes_them():
+    gate = Gate(capacity=10**6)
+    requests = [gate.send(30_000, stream=False) for _ in range(3)]
+    assert list(gate.started) == requests[:1]
+    assert gate.status.limit is Limit.PREFILL
+    gate.observe(Reading(prompt_tokens_total=0))
+    gate.wait(0.2)
+    gate.observe(Reading(prompt_tokens_total=30_000))
+    assert requests[1] in gate.started
+
+
+def test_a_restart_clears_the_prefix_index():
+    gate = Gate()
+    gate.end(gate.send(text("doc", 1000)))
+    gate.core.forget_cache("a")
+    assert gate.started[gate.send(text("doc", 1000))].num_cached_tokens == 0
+
+
+def test_a_release_goes_to_the_pool_that_was_removed_and_only_once():
+    gate = Gate()
+    old = gate.send(1600)
+    gate.core.remove_pool("a")
+    gate.core.set_pool("m", "a", PoolSpec(10_000))
+    gate.send(320)
+    assert gate.end(old).prompt_tokens == 1600
+    assert gate.end(old) == Usage(0, 0, 0)
+    assert gate.pool.reserved_tokens == 320
