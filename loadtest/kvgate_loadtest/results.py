@@ -8,7 +8,7 @@ from enum import StrEnum
 
 class Status(StrEnum):
     OK = "ok"
-    REFUSED = "refused"  # 408, 429 or 503, or an error as a stream's first event
+    REFUSED = "refused"  # 408, 429 or 503, as the status or as a stream's first event
     GAVE_UP = "gave_up"  # the client's patience ran out
     CUT_SHORT = "cut_short"  # the answer is not of the length that was set
     FAILED = "failed"
@@ -28,6 +28,11 @@ class Result:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
+
+    @property
+    def good_tokens(self) -> int:
+        """What it adds to goodput if it is good. Output is the dearer kind."""
+        return self.prompt_tokens + 2 * self.output_tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,7 +99,7 @@ def summarise(results: Sequence[Result], objective: Objective = Objective()) -> 
         cut_short=counts[Status.CUT_SHORT],
         failed=counts[Status.FAILED],
         good=len(good),
-        good_tokens=sum(result.prompt_tokens + 2 * result.output_tokens for result in good),
+        good_tokens=sum(result.good_tokens for result in good),
         prompt_tokens=prompt_tokens,
         output_tokens=sum(result.output_tokens for result in served),
         seconds=round(max((result.ended for result in results), default=0.0), 3),

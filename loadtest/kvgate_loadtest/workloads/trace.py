@@ -3,11 +3,11 @@
 import itertools
 import json
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from kvgate_loadtest.jsonl import InputError, read_rows
 from kvgate_loadtest.workloads.model import (
     CHAT_PATIENCE_SECONDS,
     UNSCALED,
@@ -18,10 +18,6 @@ from kvgate_loadtest.workloads.model import (
 )
 
 TRACE_BLOCK_TOKENS = 512
-
-
-class TraceError(ValueError):
-    """Names the file, the line and the cause."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,9 +42,10 @@ def from_trace(
     `whole_blocks` rounds each prompt up to its last block's end. Prompts that are longer than
     `max_prompt_tokens` once scaled are left out.
     """
-    rows = list(itertools.islice(_read_rows(path, block_tokens), max_rows))
+    all_rows = read_rows(path, lambda row: _parse_row(row, block_tokens))
+    rows = list(itertools.islice(all_rows, max_rows))
     if not rows:
-        raise TraceError(f"{path}: the trace has no rows")
+        raise InputError(f"{path}: the trace has no rows")
     first_ms = min(row.timestamp_ms for row in rows)
     chats = []
     for row in rows:
@@ -60,7 +57,7 @@ def from_trace(
         at = (row.timestamp_ms - first_ms) / (1000 * sizes.load)
         chats.append(Conversation("chat", at, (turn,), patience_seconds=CHAT_PATIENCE_SECONDS))
     if not chats:
-        raise TraceError(f"{path}: every prompt is longer than {max_prompt_tokens} tokens")
+        raise InputError(f"{path}: every prompt is longer than {max_prompt_tokens} tokens")
     return chats
 
 
@@ -74,33 +71,7 @@ def _spans(row: _Row, block_tokens: int, scale: float, whole_blocks: bool) -> tu
     )
 
 
-def _read_rows(path: Path, block_tokens: int) -> Iterator[_Row]:
-    try:
-        with path.open("rb") as file:
-            encoding = json.detect_encoding(file.read(4))
-        # A bad byte is replaced, so that it is reported with its line.
-        with path.open(encoding=encoding, errors="replace") as file:
-            for number, line in enumerate(file, start=1):
-                try:
-                    if line.strip():
-                        yield _parse_row(line, block_tokens)
-                except ValueError as error:
-                    raise TraceError(f"{path}, line {number}: {error}") from None
-    except OSError as error:
-        raise TraceError(f"{path}: {error.strerror}") from None
-
-
-def _parse_row(line: str, block_tokens: int) -> _Row:
-    try:
-        row = json.loads(line)
-    except json.JSONDecodeError as error:
-        raise ValueError(
-            f"expected one JSON object on each line ({error.msg}, column {error.pos + 1})"
-        ) from None
-    except RecursionError:
-        raise ValueError("the JSON is nested too deeply") from None
-    if not isinstance(row, dict):
-        raise ValueError("expected one JSON object on each line")
+def _parse_row(row: dict[str, Any], block_tokens: int) -> _Row:
     timestamp_ms = _number(row, "timestamp")
     input_length, output_length = _count(row, "input_length"), _count(row, "output_length")
     hash_ids = row.get("hash_ids")

@@ -1,0 +1,51 @@
+"""Reads files that hold one JSON object to a line, and says on which line one is wrong."""
+
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_UNDECODABLE = "\N{REPLACEMENT CHARACTER}"
+
+
+class InputError(ValueError):
+    """A file or an option cannot be used. The message names the place and the cause."""
+
+
+def read_rows(path: Path, parse: Callable[[dict[str, Any]], T]) -> Iterator[T]:
+    """Each object, through `parse`, which raises ValueError for a bad one."""
+    for number, line in enumerate(_lines(path), start=1):
+        try:
+            if line.strip():
+                yield parse(_object(line))
+        except ValueError as error:
+            raise InputError(f"{path}, line {number}: {error}") from None
+
+
+def _lines(path: Path) -> Iterator[str]:
+    try:
+        with path.open("rb") as file:
+            encoding = json.detect_encoding(file.read(4))
+        # A bad byte is replaced here, so that it is reported with its line.
+        with path.open(encoding=encoding, errors="replace") as file:
+            yield from file
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+
+
+def _object(line: str) -> dict[str, Any]:
+    if _UNDECODABLE in line:
+        raise ValueError("this is not UTF-8 text; save the file as UTF-8, uncompressed")
+    try:
+        row = json.loads(line)
+    except json.JSONDecodeError as error:
+        raise ValueError(
+            f"expected one JSON object on each line ({error.msg}, column {error.pos + 1})"
+        ) from None
+    except RecursionError:
+        raise ValueError("the JSON is nested too deeply") from None
+    if not isinstance(row, dict):
+        raise ValueError("expected one JSON object on each line")
+    return row

@@ -1,0 +1,72 @@
+"""Runs side by side in one HTML page, which has no scripts and loads nothing."""
+
+from collections import Counter
+from collections.abc import Sequence
+from importlib.resources import files
+
+import jinja2
+
+from kvgate_loadtest.load.record import Entry, Record
+from kvgate_loadtest.report import plot, plots, tables
+from kvgate_loadtest.report.figures import STEP_FIGURES, findings
+
+_NUM_COLOURS = 8
+_NUM_ENTRIES_SHOWN = 20
+
+
+def render(named_records: Sequence[tuple[str, Record]]) -> str:
+    """A record without a label goes by the name that comes with it."""
+    records = [record for _, record in named_records]
+    names = _distinct([record.given.label or name for name, record in named_records])
+    runs = [
+        plots.Run(name, f"run{index % _NUM_COLOURS}", record)
+        for index, (name, record) in enumerate(zip(names, records, strict=True))
+    ]
+    tenants = sorted({tenant for record in records for tenant in record.tenants})
+    overall = tables.figure_rows([record.summary for record in records])
+    return _template().render(
+        runs=runs,
+        workloads=list(dict.fromkeys(record.plan.workload.name for record in records)),
+        comparable=len({(r.plan.workload, r.plan.objective) for r in records}) == 1,
+        overall=[*overall, tables.preemption_row(records)],
+        by_tenant={
+            tenant: tables.figure_rows([record.tenants.get(tenant) for record in records])
+            for tenant in (tenants if len(tenants) > 1 else [])
+        },
+        setup=tables.setup_rows(records),
+        comparisons=plots.comparisons(runs),
+        ledgers=plots.ledgers(runs),
+    )
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    source = files(__package__).joinpath("page.html.j2").read_text(encoding="utf-8")
+    helpers = {
+        "frame": plot,
+        "fate": plots.fate,
+        "wait_seconds": plots.wait_seconds,
+        "findings": findings,
+        "step_figures": STEP_FIGURES,
+        "worst": _worst,
+    }
+    return environment.from_string(source, globals=helpers)
+
+
+def _worst(record: Record) -> list[Entry]:
+    """Faults first, then the longest waits and stalls."""
+
+    def badness(entry: Entry) -> tuple[bool, float]:
+        return entry.is_fault, max(plots.wait_seconds(entry), entry.stall)
+
+    return sorted(record.requests, key=badness, reverse=True)[:_NUM_ENTRIES_SHOWN]
+
+
+def _distinct(names: list[str]) -> list[str]:
+    counts = Counter(names)
+    return [
+        f"{name} ({number})" if counts[name] > 1 else name
+        for number, name in enumerate(names, start=1)
+    ]
