@@ -24,7 +24,10 @@ TEXT_KEYS = {
 _URL_KEYS = ("image_url", "audio_url", "video_url", "file_url")
 
 
-def read_chat(request: Json, policy: FieldPolicy, *, generates: bool = True) -> Chat:
+def read_chat(
+    request: Json, policy: FieldPolicy, *, generates: bool = True, made_from: str = ""
+) -> Chat:
+    """`made_from` is the client's field, where `request` is a conversion."""
     messages = objects(request.get("messages"), "messages")
     if not messages:
         raise must_be("an array of at least one message", "messages")
@@ -32,7 +35,8 @@ def read_chat(request: Json, policy: FieldPolicy, *, generates: bool = True) -> 
     for index, message in enumerate(messages):
         role = message.get("role")
         if len(message) != 2 or type(role) is not str or type(message.get("content")) is not str:
-            message = _read_message(chat, message, f"messages[{index}]", policy)
+            where = f"{made_from}[]" if made_from else f"messages[{index}]"
+            message = _read_message(chat, message, where, policy)
         if role == "developer":
             chat.traits.add(Trait.DEVELOPER)
         chat.messages.append(message)

@@ -40,6 +40,10 @@ def optional(holder: Json, key: str, kind: type[T], where: str = "") -> T | None
     return None if holder.get(key) is None else required(holder, key, kind, where)
 
 
+def as_object(value: Any) -> Json:
+    return value if isinstance(value, dict) else {}
+
+
 def objects(value: Any, param: str) -> list[Json]:
     """An array of objects, which may be left out."""
     if value is None:

@@ -5,14 +5,15 @@ from typing import Any
 from kvgate.api.chat import read_chat
 from kvgate.api.codec import dump_body
 from kvgate.api.demand import Chat, Json, Trait
-from kvgate.api.fields import must_be, objects, optional, required
+from kvgate.api.fields import as_object, must_be, objects, optional, required
 from kvgate.api.policy import FieldPolicy
 
 # Claude Code opens its system prompt with this and a value that changes on every request.
 BILLING_HEADER = "x-anthropic-billing-header"
 
-_RENDERED_BLOCKS = ("text", "image", "thinking", "tool_use", "tool_result")
-_IGNORED_BLOCKS = ("redacted_thinking", "tool_reference")
+_KNOWN_BLOCKS = frozenset(
+    {"text", "image", "thinking", "redacted_thinking", "tool_use", "tool_result", "tool_reference"}
+)
 
 
 def read_messages(body: Json, policy: FieldPolicy) -> Chat:
@@ -29,7 +30,7 @@ def read_messages(body: Json, policy: FieldPolicy) -> Chat:
             kinds = [
                 required(block, "type", str, where + "[]") for block in objects(content, where)
             ]
-            has_unknown_block |= not set(kinds) <= {*_RENDERED_BLOCKS, *_IGNORED_BLOCKS}
+            has_unknown_block |= not _KNOWN_BLOCKS.issuperset(kinds)
         if role == "system":
             has_inline_system = True
             if not (isinstance(content, str) and content.startswith(BILLING_HEADER)):
@@ -47,7 +48,7 @@ def read_messages(body: Json, policy: FieldPolicy) -> Chat:
         "chat_template_kwargs": body.get("chat_template_kwargs"),
         "reasoning_effort": (optional(body, "output_config", dict) or {}).get("effort"),
     }
-    chat = read_chat(request, policy)
+    chat = read_chat(request, policy, made_from="messages")
     chat.traits.add(Trait.MESSAGES)
     chat.approximate |= has_unknown_block
     chat.may_merge_system = has_inline_system
@@ -86,6 +87,9 @@ def _convert_turn(role: str, blocks: list[Json], where: str) -> list[Json]:
                 results += _convert_tool_result(block, where)
             case "tool_result":
                 parts.append({"type": "text", "text": f"Tool result: {block.get('content') or ''}"})
+            case kind if kind not in _KNOWN_BLOCKS:
+                url = as_object(block.get("source")).get("url")
+                parts.append({"type": "file", "file_url": url, "file": block})
     if thoughts:
         message["reasoning"] = "".join(thoughts)
     if parts:

@@ -41,7 +41,7 @@ def read_responses(body: Json, policy: FieldPolicy) -> Chat:
         "add_generation_prompt": not continues,
         "continue_final_message": continues,
     }
-    chat = read_chat(request, policy)
+    chat = read_chat(request, policy, made_from="input")
     chat.traits.add(Trait.RESPONSES)
     chat.approximate |= (
         not all(understood)

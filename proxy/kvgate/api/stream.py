@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from kvgate.admission.model import Usage
 from kvgate.api.demand import Api, Demand, Json
 from kvgate.api.errors import ANTHROPIC_ERROR_TYPES
-from kvgate.api.usage import as_object, load_object, read_usage
+from kvgate.api.fields import as_object
+from kvgate.api.usage import load_object, read_usage
 
 _EVENT_END = re.compile(rb"\n\r?\n")
 _DATA_LINE = re.compile(rb"^data: ?([^\r\n]*)", re.MULTILINE)

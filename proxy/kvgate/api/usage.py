@@ -6,6 +6,7 @@ import orjson
 
 from kvgate.admission.model import Usage
 from kvgate.api.demand import Api, Json
+from kvgate.api.fields import as_object
 
 _TAIL_BYTES = 2048
 
@@ -42,10 +43,6 @@ def load_object(data: bytes) -> Json:
         return as_object(orjson.loads(data))
     except orjson.JSONDecodeError:
         return {}
-
-
-def as_object(value: Any) -> Json:
-    return value if isinstance(value, dict) else {}
 
 
 def _count(holder: Any, key: str) -> int | None:

@@ -79,7 +79,7 @@ def _load_fastokens(backend: Any) -> Encode | None:
     # Its worker threads spin while they wait, which costs more CPU than they save.
     os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
     try:
-        import fastokens
+        import fastokens  # type: ignore[import-untyped]
 
         tokenizer = fastokens.Tokenizer.from_json_str(backend.to_str())
     except Exception as error:  # not installed, or a kind of tokenizer that it lacks

@@ -33,7 +33,7 @@ _TOOLS = [
 ]
 _FUNCTION = {"name": "weather", "arguments": '{"city":"Zürich"}'}
 _CALL = {"id": "call12345", "type": "function", "function": _FUNCTION}
-_EXCHANGE = [
+_EXCHANGE: list[Json] = [
     _USER,
     {"role": "assistant", "content": None, "tool_calls": [_CALL]},
     {"role": "tool", "tool_call_id": "call12345", "content": "14 °C"},

@@ -12,7 +12,7 @@ from kvgate.counting.probes import TEXT_PROBE, chat_probes
 from kvgate.counting.remote import RemoteTokenize, RemoteTokenizer
 from kvgate.counting.template import TemplateRejection
 from kvgate.counting.trust import Trust
-from kvgate.outcome import Outcome, Refusal
+from kvgate.outcome import Refusal
 
 LOAD_SECONDS = 45.0
 
@@ -82,7 +82,7 @@ async def _compare(ours: LocalTokenizer, theirs: RemoteTokenizer, trust: Trust) 
                     f"the local count of {trait} differs from vLLM's (set the model's {setting})"
                 )
                 trust.rule_out(trait, reason)
-        elif not (is_served and ids is None and answer.outcome is Outcome.UPSTREAM_REFUSED):
+        elif not (is_served and ids is None and answer.outcome.status() == 400):
             # Nothing is shown either way, so trust is left to be earned in service.
             trust.doubt(frozenset({trait}), "the local tokenizer could not be compared with it")
 

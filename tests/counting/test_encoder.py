@@ -1,0 +1,94 @@
+import random
+from array import array
+
+import pytest
+from tokenizers import AddedToken, pre_tokenizers
+
+from kvgate.counting import encoder as encoder_module
+from kvgate.counting.encoder import Encoder
+from kvgate.counting.pieces import PieceCache
+from kvgate.counting.probes import AWKWARD_TEXTS
+from tests.counting.tiny import END, START, tiny_backend
+
+CHATS = [f"{START}user\nhello{END}\n{START}assistant\n"]
+
+
+def with_token(token):
+    backend = tiny_backend()
+    backend.add_tokens([token])
+    return backend
+
+
+def with_first_word_marked():
+    backend = tiny_backend()
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(replacement="_", prepend_scheme="first")
+    return backend
+
+
+def slow_ids(backend, text, special=False):
+    return array("I", backend.encode(text, add_special_tokens=special).ids).tobytes()
+
+
+@pytest.mark.parametrize(
+    ("make_backend", "has_cache"),
+    [
+        (tiny_backend, True),
+        (lambda: tiny_backend(rstrip=True), True),
+        (with_first_word_marked, True),
+        (lambda: tiny_backend(lstrip=True), False),
+        (lambda: tiny_backend(single_word=True), False),
+        (lambda: with_token(AddedToken("word<|im", normalized=False)), False),
+    ],
+    ids=["plain", "rstrip", "metaspace", "lstrip", "single word", "overlap"],
+)
+def test_ids_equal_the_tokenizers_whichever_fast_paths_are_on(make_backend, has_cache):
+    backend = make_backend()
+    encoder = Encoder(backend, AWKWARD_TEXTS, CHATS)
+    assert ("piece cache" in encoder.fast_paths) is has_cache
+    rng = random.Random(1)
+    for _ in range(300):
+        text = "".join(rng.choices([*AWKWARD_TEXTS, *[START, END, "word"] * 3], k=6))
+        special = rng.random() < 0.5
+        assert encoder.encode(text, add_special_tokens=special) == slow_ids(backend, text, special)
+
+
+def test_a_fast_encoder_that_is_wrong_once_is_not_used(monkeypatch):
+    backend = tiny_backend()
+    monkeypatch.setattr(
+        encoder_module,
+        "_load_fastokens",
+        lambda _: lambda text: slow_ids(backend, text.strip("\t ")),
+    )
+    assert not Encoder(backend, AWKWARD_TEXTS, CHATS).is_fast
+
+
+def test_a_fast_encoder_that_raises_is_passed_over_for_that_text(monkeypatch):
+    backend = tiny_backend()
+
+    def fast(text):
+        if "\x04" in text:
+            raise ValueError("unknown byte")
+        return slow_ids(backend, text)
+
+    monkeypatch.setattr(encoder_module, "_load_fastokens", lambda _: fast)
+    encoder = Encoder(backend, AWKWARD_TEXTS, CHATS)
+    assert encoder.is_fast
+    with pytest.raises(ValueError, match="unknown byte"):
+        encoder.encode("a\x04", add_special_tokens=False, fast_only=True)
+    assert encoder.encode("a\x04", add_special_tokens=False) == slow_ids(backend, "a\x04")
+
+
+def test_a_conversation_pays_for_its_new_turn_only_and_the_cache_stays_bounded():
+    cache = PieceCache("|", max_bytes=10_000)
+    encoded = []
+
+    def encode(piece):
+        encoded.append(piece)
+        return piece.encode()
+
+    for turn in range(1000):
+        assert cache.encode(f"|system|turn {turn}", encode) == f"|system|turn {turn}".encode()
+        assert 0 < cache.num_bytes <= 10_000
+    cache.encode("|" + "huge" * 1000, encode)
+    cache.encode("|system|turn 0", encode)
+    assert (encoded.count("|system"), encoded.count("|turn 0")) == (1, 2)
