@@ -1,0 +1,19 @@
+"""The settings in force, in the forms that the request path needs."""
+
+from kvgate.api import FieldPolicy
+from kvgate.settings import Settings
+from kvgate.tenancy import Keyring
+
+
+class Config:
+    """Never changed: a reload makes a new one, and a request keeps the one that it arrived with."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.keyring = Keyring(settings)
+        self.tenants = settings.resolved_tenants()
+        self.fields = FieldPolicy(
+            allowed_fields=frozenset(settings.allowed_fields),
+            allowed_media_domains=frozenset(settings.allowed_media_domains),
+            max_sequences=settings.limits.max_sequences,
+        )

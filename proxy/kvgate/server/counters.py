@@ -1,0 +1,84 @@
+"""Keeps one token counter open for each model."""
+
+import asyncio
+import logging
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from kvgate.counting import Counter, open_counter
+from kvgate.outcome import Outcome, Refusal
+from kvgate.server.catalog import Catalog
+from kvgate.settings import Settings
+from kvgate.upstream import State
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    tokenizer: str | None
+    chat_template: Path | None
+    window: int
+
+
+class Counters:
+    def __init__(self, catalog: Callable[[], Catalog]) -> None:
+        self._catalog = catalog
+        self._counters: dict[str, Counter] = {}
+        self._recipes: dict[str, _Recipe] = {}
+        self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    def get(self, model: str) -> Counter | None:
+        return self._counters.get(model)
+
+    async def open(self, model: str, settings: Settings, *, again: bool = False) -> None:
+        """Does nothing if the model's counter was opened the same way, unless asked `again`."""
+        async with self._locks[model]:
+            recipe = self._recipe(model, settings)
+            if recipe is None or (recipe == self._recipes.get(model) and not again):
+                return
+            counter = await open_counter(
+                model=model,
+                tokenizer=recipe.tokenizer,
+                chat_template=recipe.chat_template,
+                window=recipe.window,
+                remote=partial(self._tokenize, model),
+            )
+            previous = self._counters.get(model)
+            self._counters[model], self._recipes[model] = counter, recipe
+            if previous is not None:
+                previous.close()
+            log.info("%s counting: %s", model, counter.source)
+
+    def close(self) -> None:
+        for counter in self._counters.values():
+            counter.close()
+
+    def _recipe(self, model: str, settings: Settings) -> _Recipe | None:
+        catalog = self._catalog()
+        base = catalog.bases.get(model)
+        if base is None:
+            return None
+        for name in catalog.names_of(base):
+            if given := settings.models.get(name):
+                return _Recipe(given.tokenizer or base.root, given.chat_template, base.window)
+        return _Recipe(base.root, None, base.window)
+
+    async def _tokenize(self, model: str, body: dict[str, Any]) -> list[int]:
+        base = self._catalog().bases.get(model)
+        live = [r for r in base.replicas if r.state in (State.UP, State.WARMING)] if base else []
+        refusal = Refusal(Outcome.UPSTREAM_UNAVAILABLE, "No replica is up. Retry shortly.")
+        for replica in sorted(live, key=lambda replica: (not replica.up, replica.num_calls)):
+            try:
+                # The base model's name: an alias or an adapter may be unknown to this replica.
+                return await replica.client.tokenize({**body, "model": model})
+            except Refusal as error:
+                if error.outcome is not Outcome.UPSTREAM_UNAVAILABLE:
+                    raise
+                replica.suspect()
+                refusal = error
+        raise refusal

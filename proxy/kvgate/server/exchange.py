@@ -1,0 +1,94 @@
+"""One client request, from its headers to its last byte."""
+
+import asyncio
+import os
+from datetime import UTC, datetime
+from enum import Enum, auto
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from aiohttp import web
+
+from kvgate.admission import Usage
+from kvgate.api import Api
+from kvgate.outcome import Outcome
+from kvgate.server.config import Config
+from kvgate.settings import Tenant
+from kvgate.telemetry import Record
+from kvgate.upstream import Replica
+
+if TYPE_CHECKING:
+    from kvgate.server.job import Job
+    from kvgate.server.reservation import Reservation
+
+
+class Awaiting(Enum):
+    """Whom the exchange is waiting for. The watchdog times each differently."""
+
+    OURSELVES = auto()  # counting, quota or the queue, which have their own bounds
+    BODY = auto()
+    UPSTREAM = auto()
+    CLIENT = auto()  # to read what was sent
+
+
+class ClientGone(Exception):
+    """Kept apart from `ConnectionError`, which the upstream connection raises too."""
+
+
+class Exchange:
+    def __init__(self, http: web.BaseRequest, config: Config) -> None:
+        self.http = http
+        self.config = config
+        self.arrived_at = monotonic()
+        self.record = Record(datetime.now(UTC), os.urandom(16).hex())
+        self.api: Api | None = None
+        self.tenant: Tenant | None = None
+        self.job: Job | None = None  # once it has been counted
+        self.reservation: Reservation | None = None
+        self.replica: Replica | None = None  # while a call to it is in flight
+        self.stream: web.StreamResponse | None = None  # once its 200 has been sent
+        self.usage: Usage | None = None  # vLLM's, of a completed answer
+        self.judgement: asyncio.Task[None] | None = None  # in shadow mode
+        self.awaiting = Awaiting.OURSELVES
+        self.since = self.arrived_at
+        self._task = asyncio.current_task()
+        self._interruption: Exception | None = None
+
+    def elapsed_ms(self) -> float:
+        return round((monotonic() - self.arrived_at) * 1000, 1)
+
+    def wait_for(self, whom: Awaiting) -> None:
+        self.awaiting, self.since = whom, monotonic()
+
+    def end(self, outcome: Outcome) -> None:
+        """The first outcome stands: a client that leaves after its whole answer was served."""
+        if self.record.outcome is None:
+            self.record.outcome = outcome
+
+    def close(self) -> None:
+        self.end(Outcome.CLIENT_CLOSED)  # every other way out has set its outcome by now
+        self.awaiting = Awaiting.OURSELVES
+        self._task = None
+        self.record.duration_ms = self.elapsed_ms()
+
+    def note_usage(self, usage: Usage) -> None:
+        record = self.record
+        record.prompt_tokens, record.output_tokens = usage.prompt_tokens, usage.output_tokens
+        record.cached_tokens = min(usage.cached_tokens or 0, usage.prompt_tokens)
+        record.usage_estimated = self.usage is None and usage.prompt_tokens > 0
+
+    def interrupt(self, reason: Exception) -> None:
+        """Cancel whatever the exchange awaits, so that it can raise `reason` instead."""
+        if self._task and self._interruption is None:
+            self._interruption = reason
+            self._task.cancel()
+
+    def raise_interruption(self) -> None:
+        """Call on `CancelledError`. Returns if the cancellation came from the client's leaving."""
+        reason, self._interruption = self._interruption, None
+        if self._task and reason is not None and self._task.uncancel() == 0:
+            raise reason from None
+
+    def disconnect(self) -> None:
+        if self.http.transport is not None:
+            self.http.transport.abort()

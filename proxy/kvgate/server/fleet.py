@@ -1,0 +1,186 @@
+"""The replicas, kept in step with the settings on one side and the admission core on the other."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from time import monotonic
+from typing import Any
+
+import aiohttp
+
+from kvgate.admission import PoolSpec
+from kvgate.server.catalog import Catalog
+from kvgate.server.counters import Counters
+from kvgate.server.dispatcher import Dispatcher
+from kvgate.server.members import Directory
+from kvgate.settings import Settings, UpstreamSettings
+from kvgate.upstream import Address, Engine, Replica, Scrape, VllmClient
+
+log = logging.getLogger(__name__)
+
+DNS_SECONDS = 5.0
+_REFRESH_GAP_SECONDS = 0.25
+_REFRESH_WAIT_SECONDS = 1.0
+_IDLE_SCRAPE_SECONDS = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class Pool:
+    """One engine, as the admission core knows it."""
+
+    replica: Replica
+    engine: Engine
+    model: str
+    spec: PoolSpec
+    available: bool
+
+
+class Fleet:
+    def __init__(
+        self,
+        settings: Settings,
+        session: aiohttp.ClientSession,
+        dispatcher: Dispatcher,
+        spawn: Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]],
+    ) -> None:
+        self.catalog = Catalog([], {})
+        self.counters = Counters(lambda: self.catalog)
+        self.replicas: dict[Replica, UpstreamSettings] = {}
+        self.pools: dict[str, Pool] = {}
+        self.protected: list[Replica] = []
+        self.has_served = asyncio.Event()
+        self._settings = settings
+        self._session = session
+        self._dispatcher = dispatcher
+        self._admission = dispatcher.admission
+        self._spawn = spawn
+        self._directory = Directory()
+        self._by_address: dict[Address, Replica] = {}
+        self._refresh: asyncio.Task[None] | None = None
+        self._refreshed_at = 0.0
+
+    @property
+    def stall_seconds(self) -> float:
+        return self._settings.timeouts.stall_seconds
+
+    @property
+    def problem(self) -> str | None:
+        """Why nothing can be served, if so."""
+        if any(replica.up for replica in self.replicas):
+            return None
+        reasons = (f"{r.name}: {r.problem or 'starting'}" for r in self.replicas)
+        return "; ".join(reasons) or "no upstream's name resolves"
+
+    async def run(self) -> None:
+        while True:
+            self._update_members()
+            await self._look_up()
+            await asyncio.sleep(DNS_SECONDS)
+
+    def configure(self, settings: Settings) -> None:
+        self._settings = settings
+        self._update_members()
+        self._spawn(self._look_up())
+        for model in self.catalog.bases:
+            if self.counters.get(model):
+                self._spawn(self.counters.open(model, settings))
+
+    async def refresh_models(self) -> None:
+        """Look for new adapters now. Callers share one look-up, so vLLM sees only a few."""
+        if self._refresh is None or self._refresh.done():
+            self._refresh = self._spawn(self._refresh_models())
+        await asyncio.wait([self._refresh], timeout=_REFRESH_WAIT_SECONDS)
+
+    def scrape_interval_seconds(self, replica: Replica) -> float:
+        pools = [engine.pool for engine in replica.engines if self._pool_of(engine)]
+        return min(
+            map(self._admission.scrape_interval_seconds, pools), default=_IDLE_SCRAPE_SECONDS
+        )
+
+    async def prepare(self, replica: Replica, *, restarted: bool) -> None:
+        if replica.facts is None or replica not in self.replicas:
+            return
+        model, override = replica.facts.model, self.replicas[replica].kv_cache_tokens
+        for name, value, source in replica.facts.describe(override):
+            log.info("%s %s: %s (%s)", replica.name, name, value, source)
+        if warning := replica.facts.capacity(override).warning:
+            log.warning("%s: %s", replica.name, warning)
+        if restarted:
+            for engine in filter(self._pool_of, replica.engines):
+                self._admission.forget_cache(engine.pool)
+        # A restart may have changed the chat template, which nothing but a comparison shows.
+        alone = not any(other.up for other in self.catalog.bases[model].replicas)
+        await self.counters.open(model, self._settings, again=restarted and alone)
+
+    def observed(self, replica: Replica, scrape: Scrape, now: float) -> None:
+        for engine in filter(self._pool_of, replica.engines):
+            if reading := scrape.readings.get(engine.rank):
+                self._admission.observe(engine.pool, reading, now)
+        self._dispatcher.poll(now)
+
+    def changed(self) -> None:
+        self.catalog = Catalog(self.replicas, self._settings.models)
+        self.protected = [r for r in self.replicas if r.facts and r.facts.listing.protected]
+        before, self.pools = self.pools, self._wanted_pools()
+        for name, old in before.items():
+            new = self.pools.get(name)
+            if new is None or new.engine is not old.engine or new.model != old.model:
+                self._admission.remove_pool(name)
+        for name, pool in self.pools.items():
+            if pool != before.get(name):
+                self._admission.set_pool(pool.model, name, pool.spec)
+                self._admission.set_available(name, pool.available)
+        if self.problem is None:
+            self.has_served.set()
+        self._dispatcher.poll(monotonic())
+
+    def _pool_of(self, engine: Engine) -> Pool | None:
+        """None for a removed replica's engine, whose name may have passed to a new one."""
+        pool = self.pools.get(engine.pool)
+        return pool if pool and pool.engine is engine else None
+
+    def _wanted_pools(self) -> dict[str, Pool]:
+        pools = {}
+        for replica, upstream in self.replicas.items():
+            if (facts := replica.facts) is None:
+                continue
+            tokens, max_num_seqs = facts.capacity(upstream.kv_cache_tokens).tokens, None
+            if tokens is None:
+                max_num_seqs = self._settings.limits.fallback_max_num_seqs
+            max_num_seqs = upstream.max_num_seqs or max_num_seqs
+            spec = PoolSpec(tokens, facts.block_size, max_num_seqs, facts.prefix_caching)
+            for engine in replica.engines:
+                pools[engine.pool] = Pool(replica, engine, facts.model, spec, replica.up)
+        return pools
+
+    async def _look_up(self) -> None:
+        await self._directory.look_up(self._settings.upstreams)
+        self._update_members()
+
+    def _update_members(self) -> None:
+        members = self._directory.members(self._settings.upstreams)
+        for address in self._by_address.keys() - members.keys():
+            log.info("Removed %s. Its running requests will finish.", address.name)
+            self._by_address.pop(address).retire()
+        self.replicas = {}
+        for address, upstream in members.items():
+            replica = self._by_address.get(address) or self._add(address)
+            key = upstream.api_key
+            replica.client.api_key = key.get_secret_value() if key else None
+            self.replicas[replica] = upstream
+        self.changed()
+
+    def _add(self, address: Address) -> Replica:
+        seconds = self._settings.timeouts.connect_seconds
+        client = VllmClient(self._session, address.url, host=address.host, lookup_seconds=seconds)
+        replica = self._by_address[address] = Replica(address.name, client, self)
+        self._spawn(replica.run())
+        return replica
+
+    async def _refresh_models(self) -> None:
+        await asyncio.sleep(max(self._refreshed_at + _REFRESH_GAP_SECONDS - monotonic(), 0))
+        self._refreshed_at = monotonic()
+        # A replica that fails here is left to its own health checks.
+        lookups = (replica.refresh_models() for replica in self.replicas if replica.up)
+        await asyncio.gather(*lookups, return_exceptions=True)

@@ -1,0 +1,164 @@
+"""The main port: the path that every request takes, and the one place where each ends."""
+
+import asyncio
+import logging
+import time
+
+import orjson
+from aiohttp import web
+
+from kvgate.api import Api, Demand, StreamReader, error_event, parse_request, upstream_body
+from kvgate.outcome import Outcome, Refusal
+from kvgate.server import incoming
+from kvgate.server.catalog import Target
+from kvgate.server.config import Config
+from kvgate.server.dispatcher import Dispatcher
+from kvgate.server.exchange import ClientGone, Exchange
+from kvgate.server.fleet import Fleet
+from kvgate.server.forwarder import Forwarder
+from kvgate.server.identity import Identity
+from kvgate.server.job import find_target, make_job, unavailable
+from kvgate.server.replies import JSON, Replies, deliver
+from kvgate.server.reservation import Reservation, charge_request_only
+from kvgate.server.shadow import Shadow
+from kvgate.settings import Mode, Tenant
+from kvgate.telemetry import Metrics, RequestLog
+from kvgate.tenancy import Quotas
+
+log = logging.getLogger(__name__)
+
+
+class Gateway:
+    def __init__(
+        self,
+        config: Config,
+        fleet: Fleet,
+        quotas: Quotas,
+        dispatcher: Dispatcher,
+        metrics: Metrics,
+        request_log: RequestLog,
+    ) -> None:
+        self.config = config
+        self.draining = False
+        self.exchanges: set[Exchange] = set()
+        self._fleet = fleet
+        self._quotas = quotas
+        self._dispatcher = dispatcher
+        self._metrics = metrics
+        self._request_log = request_log
+        self._identity = Identity(fleet)
+        self._replies = Replies(quotas)
+        self._forwarder = Forwarder(fleet, self._replies)
+        self._shadow = Shadow(fleet, self._forwarder, quotas, dispatcher)
+        self._created = int(time.time())
+
+    async def _serve(self, exchange: Exchange) -> web.StreamResponse:
+        """A request's whole path. Each step either lets it on or raises a `Refusal`."""
+        api = incoming.route(exchange)
+        if self.draining:
+            raise shutting_down()
+        tenant = await self._identity.authenticate(exchange)
+        if api is None:
+            return await self._list_models(exchange, tenant)
+        if tenant.mode is Mode.SHADOW:
+            raw = await incoming.read_body(exchange)
+            return await self._shadow.forward(exchange, api, tenant, raw)
+
+        self._quotas.check(tenant)
+        demand = await self._read(exchange, api)
+        target = await find_target(exchange, tenant, demand.model, self._fleet)
+        if not api.uses_engine:
+            return await self._ask_directly(exchange, tenant, demand, target)
+        self._dispatcher.admission.check_room(tenant.name, target.model, demand.num_bytes)
+        job = await make_job(exchange, tenant, demand, target, self._fleet)
+        with Reservation(exchange, job, self._dispatcher) as reservation:
+            await reservation.take_quota(self._quotas)
+            return await self._forwarder.when_admitted(exchange, job, reservation)
+
+    async def handle(self, http: web.BaseRequest) -> web.StreamResponse:
+        exchange = Exchange(http, self.config)
+        self.exchanges.add(exchange)
+        try:
+            response, last = await self._answer(exchange)
+            await deliver(exchange, response, last)
+            exchange.end(Outcome.OK)
+            return response
+        except (ClientGone, ConnectionError):
+            exchange.disconnect()
+            return web.Response()  # aiohttp wants one, and finds that nobody is left to read it
+        finally:
+            exchange.close()
+            if exchange.judgement is None:
+                self._report(exchange)
+            else:
+                exchange.judgement.add_done_callback(lambda _: self._report(exchange))
+
+    async def _answer(self, exchange: Exchange) -> tuple[web.StreamResponse, bytes]:
+        """The response, and the bytes that end it."""
+        try:
+            try:
+                return await self._serve(exchange), b""
+            except asyncio.CancelledError:
+                exchange.raise_interruption()
+                raise
+        except Refusal as error:
+            refusal = error.with_traceback(None)  # its frames would keep the request's body alive
+        except ClientGone:
+            raise
+        except Exception:
+            log.exception("Request %s failed.", exchange.record.request_id)
+            refusal = Refusal(Outcome.INTERNAL_ERROR, "kvgate failed. Its log has the cause.")
+        if exchange.stream is None:
+            exchange.end(refusal.outcome)
+            return self._replies.refusal(exchange, refusal), b""
+        if exchange.record.outcome is not None or exchange.api is None:
+            return exchange.stream, b""  # it has had its last event
+        exchange.end(refusal.outcome)
+        return exchange.stream, error_event(exchange.api, refusal)
+
+    async def _read(self, exchange: Exchange, api: Api) -> Demand:
+        incoming.check_encoding(exchange.http.headers)
+        demand = parse_request(api, await incoming.read_body(exchange), exchange.config.fields)
+        exchange.record.stream = demand.stream
+        return demand
+
+    async def _ask_directly(
+        self, exchange: Exchange, tenant: Tenant, demand: Demand, target: Target
+    ) -> web.StreamResponse:
+        """Tokenizing takes no room in the engine, so it does not queue."""
+        if not target.reachable:
+            raise unavailable(self._fleet)
+        seconds = incoming.client_wait_seconds(exchange.http.headers)
+        seconds = tenant.max_wait_seconds if seconds is None else seconds
+        await charge_request_only(self._quotas, tenant, min(seconds, tenant.max_wait_seconds))
+        body = upstream_body(
+            demand, model=target.name, limit=None, priority=None, request_id="", cache_salt=None
+        )
+        headers, reader = incoming.forwarded_headers(exchange), StreamReader(demand)
+        return await self._forwarder.at_once(exchange, target.replicas, body, headers, reader)
+
+    async def _list_models(self, exchange: Exchange, tenant: Tenant) -> web.Response:
+        if name := exchange.http.path.removeprefix(incoming.MODELS_PATH)[1:]:
+            await find_target(exchange, tenant, name, self._fleet)
+            reply = self._fleet.catalog.card(name, self._created)
+        elif (catalog := self._fleet.catalog).targets:
+            cards = [catalog.card(name, self._created) for name in catalog.names_for(tenant)]
+            reply = {"object": "list", "data": cards}
+        else:
+            raise unavailable(self._fleet)
+        headers = self._replies.headers(exchange, Outcome.OK, JSON)
+        return web.Response(body=orjson.dumps(reply), headers=headers)
+
+    def _report(self, exchange: Exchange) -> None:
+        self.exchanges.discard(exchange)
+        job, usage, record = exchange.job, exchange.usage, exchange.record
+        if usage and not record.prompt_tokens:  # a shadow request that was never booked
+            exchange.note_usage(usage)
+        if job and usage and not job.counter.verify(job.demand, job.counted, usage.prompt_tokens):
+            self._metrics.count_mismatches.labels(job.target.model).inc()
+        self._metrics.add(record)
+        self._request_log.add(record)
+
+
+def shutting_down() -> Refusal:
+    return Refusal(Outcome.SHUTTING_DOWN, "This proxy is shutting down. Retry the request.")

@@ -1,0 +1,114 @@
+"""Turns a parsed request into what admission needs: its model, its count and its output limit."""
+
+from dataclasses import dataclass
+
+from kvgate.admission import Request
+from kvgate.api import Demand, OutputLimit, check_window, upstream_body
+from kvgate.counting import Counted, Counter
+from kvgate.outcome import Outcome, Refusal
+from kvgate.server.catalog import Target
+from kvgate.server.exchange import Exchange
+from kvgate.server.fleet import Fleet
+from kvgate.server.incoming import client_wait_seconds
+from kvgate.settings import ContextOverflow, Tenant
+from kvgate.upstream import Replica
+
+_MAX_NAMES_IN_MESSAGE = 20
+_REPLICA_RETRY_SECONDS = 2.0
+
+
+@dataclass(slots=True)
+class Job:
+    tenant: Tenant
+    demand: Demand
+    target: Target
+    counter: Counter
+    counted: Counted
+    limit: OutputLimit
+    request: Request
+
+    def body_for(self, replica: Replica, request_id: str) -> bytes:
+        takes_priority = replica.facts is not None and replica.facts.takes_priority
+        return upstream_body(
+            self.demand,
+            model=self.target.name,
+            limit=self.limit,
+            priority=self.tenant.priority.rank if takes_priority else None,
+            request_id=request_id,
+            cache_salt=self.tenant.cache_salt,
+        )
+
+
+async def find_target(exchange: Exchange, tenant: Tenant, name: str | None, fleet: Fleet) -> Target:
+    target = fleet.catalog.find(name, tenant)
+    if target is None and name:
+        # Also for a forbidden model, or the time taken would show that it exists.
+        await fleet.refresh_models()
+        target = fleet.catalog.find(name, tenant)
+    if target is None:
+        raise unavailable(fleet) if fleet.problem else _not_found(name, tenant, fleet)
+    exchange.record.model, exchange.record.adapter = target.model, target.adapter
+    return target
+
+
+async def make_job(
+    exchange: Exchange, tenant: Tenant, demand: Demand, target: Target, fleet: Fleet
+) -> Job:
+    max_wait_seconds = client_wait_seconds(exchange.http.headers)
+    counter = fleet.counters.get(target.model)
+    if counter is None or not target.reachable:
+        raise unavailable(fleet)
+    counted = await counter.count(demand)
+    exchange.record.counted_tokens = counted.num_tokens
+    limit = check_window(
+        demand,
+        longest_prompt_tokens=counted.longest_tokens,
+        exact=counted.exact,
+        window=target.window,
+        clamp=tenant.on_context_overflow is ContextOverflow.CLAMP,
+        max_output_tokens=tenant.max_output_tokens,
+    )
+    if limit.lowered:
+        exchange.record.lowered_max_tokens = limit.max_tokens
+    if max_wait_seconds is not None:
+        max_wait_seconds = max(max_wait_seconds - exchange.elapsed_ms() / 1000, 0)
+    request = Request(
+        tenant=tenant.name,
+        model=target.model,
+        prompts=counted.prompts,
+        max_tokens=limit.max_tokens,
+        n=demand.n,
+        stream=demand.stream,
+        forced_output=demand.forced_output,
+        cache_namespace=_cache_namespace(target.adapter, tenant.cache_salt, demand.cache_salt),
+        reads_cache=demand.reads_cache,
+        num_bytes=demand.num_bytes + sum(map(len, counted.prompts)),
+        max_wait_seconds=max_wait_seconds,
+        shadow=exchange.record.shadow,
+        pools=target.pools,
+    )
+    exchange.job = Job(tenant, demand, target, counter, counted, limit, request)
+    return exchange.job
+
+
+def unavailable(fleet: Fleet) -> Refusal:
+    # The causes name addresses inside the cluster, so they stay on the admin port.
+    message = "No vLLM replica can serve this request at the moment. Retry shortly."
+    if any(replica.lacks_key for replica in fleet.replicas):
+        message = (
+            "kvgate cannot reach vLLM, which wants an API key. "
+            "Its operator must set that key as the upstream's api_key."
+        )
+    return Refusal(
+        Outcome.UPSTREAM_UNAVAILABLE, message, retry_after_seconds=_REPLICA_RETRY_SECONDS
+    )
+
+
+def _cache_namespace(*parts: str | None) -> str:
+    return repr(parts) if any(parts) else ""
+
+
+def _not_found(name: str | None, tenant: Tenant, fleet: Fleet) -> Refusal:
+    names = ", ".join(fleet.catalog.names_for(tenant)[:_MAX_NAMES_IN_MESSAGE]) or "none"
+    cause = f"The model `{name[:200]}` does not exist" if name else "The request names no model"
+    return Refusal(Outcome.MODEL_NOT_FOUND, f"{cause}. Available models: {names}.", param="model")

@@ -1,0 +1,186 @@
+"""Puts the parts together, and owns their life: start, reload, drain and stop."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine
+from contextlib import AsyncExitStack
+from time import monotonic
+from types import TracebackType
+from typing import Any, Self
+
+from aiohttp import web
+
+from kvgate.admission import Admission
+from kvgate.server.config import Config
+from kvgate.server.dispatcher import Dispatcher
+from kvgate.server.exchange import Awaiting
+from kvgate.server.fleet import Fleet
+from kvgate.server.gateway import Gateway, shutting_down
+from kvgate.server.leases import renew_leases
+from kvgate.server.listener import admin_app, listen, main_server, probe_reply
+from kvgate.server.views import model_views, tenant_views, upstream_views
+from kvgate.server.watchdog import Watchdog
+from kvgate.settings import Settings, SettingsError
+from kvgate.telemetry import Metrics, RequestLog
+from kvgate.telemetry.request_log import write_stdout
+from kvgate.telemetry.status import Status
+from kvgate.tenancy import Quotas, Store
+from kvgate.upstream import open_session
+
+log = logging.getLogger(__name__)
+
+_DRAIN_POLL_SECONDS = 0.05
+_LAST_WORDS_SECONDS = 1.0  # for error events to reach the clients of streams that are cut
+
+
+class Proxy:
+    """An async context manager: it listens from entry to exit."""
+
+    def __init__(
+        self, settings: Settings, write_log: Callable[[bytes], None] = write_stdout
+    ) -> None:
+        self.port = self.admin_port = 0
+        self._started_with = settings
+        self._started_at = monotonic()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._stack = AsyncExitStack()
+        self._session = open_session(settings.timeouts.connect_seconds)
+        self._store = Store(settings.store) if settings.store else None
+        self._quotas = Quotas(self._store)
+        self._dispatcher = Dispatcher(Admission())
+        self._request_log = RequestLog(write_log)
+        self.metrics = Metrics(self.status)
+        self.fleet = Fleet(settings, self._session, self._dispatcher, self.spawn)
+        self._gateway = Gateway(
+            self._apply(Config(settings)),
+            self.fleet,
+            self._quotas,
+            self._dispatcher,
+            self.metrics,
+            self._request_log,
+        )
+        self._watchdog = Watchdog(self._gateway.exchanges)
+
+    async def __aenter__(self) -> Self:
+        async with AsyncExitStack() as stack:
+            stack.callback(self._request_log.close)
+            stack.push_async_callback(self._session.close)
+            if self._store:
+                await self._store.start()
+                stack.push_async_callback(self._store.close)
+            stack.push_async_callback(self._stop_work)
+            settings = self._started_with
+            main = listen(main_server(self._handle), settings.listen.host, settings.listen.port)
+            self.port = await stack.enter_async_context(main)
+            app = admin_app(self.status, self.metrics, lambda: self.problem)
+            admin = listen(app, settings.admin.host, settings.admin.port)
+            self.admin_port = await stack.enter_async_context(admin)
+            self._stack = stack.pop_all()
+        self.spawn(self.fleet.run())
+        self.spawn(self._watchdog.run())
+        if self._store:
+            self.spawn(renew_leases(self._store, self.fleet, self._dispatcher))
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        await self._stack.aclose()
+
+    @property
+    def settings(self) -> Settings:
+        return self._gateway.config.settings
+
+    @property
+    def problem(self) -> str | None:
+        """Why the proxy is not ready, if so."""
+        if self._gateway.draining:
+            return "shutting down"
+        return self.fleet.problem
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Run background work until it ends or the proxy stops."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._reap)
+        return task
+
+    def reconfigure(self, settings: Settings) -> None:
+        """Apply new settings, or raise `SettingsError` and keep the old ones."""
+        config = Config(settings)
+        if config.keyring.open != self._gateway.config.keyring.open:
+            raise SettingsError("Going between no tenants and some takes a restart.")
+        for name in _fixed_settings(self._started_with, settings):
+            log.warning("The change to %s takes effect at the next restart.", name)
+        self._gateway.config = self._apply(config)
+        self.fleet.configure(settings)
+
+    async def drain(self, hurry: asyncio.Event) -> None:
+        """Refuse all who wait, let running requests finish, and cut them if time runs out."""
+        exchanges = self._gateway.exchanges
+        self._gateway.draining = True
+        self._dispatcher.admission.drain()
+        for exchange in exchanges:
+            if exchange.awaiting in (Awaiting.OURSELVES, Awaiting.BODY):
+                exchange.interrupt(shutting_down())
+        await self._until_idle(self.settings.timeouts.drain_seconds, hurry)
+        if exchanges:
+            log.warning("Ending %d requests that are still running.", len(exchanges))
+        for exchange in exchanges:
+            exchange.interrupt(shutting_down())
+        await self._until_idle(_LAST_WORDS_SECONDS, asyncio.Event())
+
+    def status(self) -> Status:
+        now = monotonic()
+        models = self._dispatcher.admission.status(now)
+        tenants = self._gateway.config.tenants.values()
+        return Status(
+            ready=self.problem is None,
+            problem=self.problem,
+            uptime_seconds=now - self._started_at,
+            event_loop_lag_seconds=self._watchdog.lag_seconds,
+            store_up=self._store.up if self._store else None,
+            num_log_lines_dropped=self._request_log.num_dropped,
+            totals=self.metrics.totals(),
+            models=model_views(self.fleet, models),
+            upstreams=upstream_views(self.fleet, models, now),
+            tenants=tenant_views(tenants, models, self._quotas, self.metrics),
+        )
+
+    async def _handle(self, http: web.BaseRequest) -> web.StreamResponse:
+        if http.path == "/health" and http.method in ("GET", "HEAD"):
+            return probe_reply(self.problem and "not ready")
+        return await self._gateway.handle(http)
+
+    def _apply(self, config: Config) -> Config:
+        limits = self._quotas.queue_limits = config.settings.queue.limits
+        self._dispatcher.admission.configure((t.policy for t in config.tenants.values()), limits)
+        return config
+
+    async def _until_idle(self, seconds: float, hurry: asyncio.Event) -> None:
+        deadline = monotonic() + seconds
+        while self._gateway.exchanges and monotonic() < deadline and not hurry.is_set():  # noqa: ASYNC110
+            await asyncio.sleep(_DRAIN_POLL_SECONDS)
+
+    async def _stop_work(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        self._dispatcher.close()
+        self.fleet.counters.close()
+
+    def _reap(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            log.error("Background work failed.", exc_info=error)
+
+
+def _fixed_settings(old: Settings, new: Settings) -> list[str]:
+    """The changed settings that a running process cannot take on."""
+    names = [n for n in ("listen", "admin", "store") if getattr(old, n) != getattr(new, n)]
+    if old.timeouts.connect_seconds != new.timeouts.connect_seconds:
+        names.append("timeouts.connect_seconds")
+    return names

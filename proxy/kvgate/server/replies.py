@@ -1,0 +1,80 @@
+"""The headers on every reply, and the shape of a refusal."""
+
+import math
+import random
+
+from aiohttp import web
+
+from kvgate.api import error_body
+from kvgate.outcome import Outcome, Refusal
+from kvgate.server.exchange import Awaiting, Exchange
+from kvgate.server.incoming import allowed_method
+from kvgate.tenancy import Quotas
+
+JSON = "application/json"
+
+_MIN_RETRY_SECONDS = 1.0
+_MAX_RETRY_SECONDS = 59.0  # some SDKs ignore a hint of a minute or more
+_JITTER = 1.25
+# After these the connection is of no more use: its body is unread, or the proxy is leaving.
+_CLOSING = frozenset({Outcome.BODY_TIMEOUT, Outcome.BODY_TOO_LARGE, Outcome.SHUTTING_DOWN})
+
+
+class Replies:
+    def __init__(self, quotas: Quotas) -> None:
+        self._quotas = quotas
+
+    def headers(self, exchange: Exchange, outcome: Outcome, content_type: str) -> dict[str, str]:
+        record = exchange.record
+        headers = {
+            "Content-Type": content_type,
+            "x-request-id": record.request_id,
+            "x-kvgate-outcome": outcome.value,
+        }
+        if record.shadow:
+            return headers  # a client that paces itself by the others would behave differently
+        if record.counted_tokens is not None:
+            headers["x-kvgate-prompt-tokens"] = str(record.counted_tokens)
+        if record.queue_ms is not None:
+            headers["x-kvgate-queue-ms"] = str(round(record.queue_ms))
+        if record.lowered_max_tokens is not None:
+            headers["x-kvgate-max-tokens"] = str(record.lowered_max_tokens)
+        if exchange.tenant is not None:
+            headers.update(self._quotas.headers(exchange.tenant))
+        return headers
+
+    def refusal(
+        self, exchange: Exchange, refusal: Refusal, status: int | None = None
+    ) -> web.Response:
+        outcome = refusal.outcome
+        status = status or outcome.status(exchange.config.settings.overload_status)
+        headers = self.headers(exchange, outcome, JSON)
+        if status in (429, 503):
+            headers |= retry_headers(refusal.retry_after_seconds)
+        elif outcome is Outcome.METHOD_NOT_ALLOWED:
+            headers["Allow"] = allowed_method(exchange.http.path)
+        elif outcome is Outcome.INVALID_API_KEY:
+            headers["WWW-Authenticate"] = "Bearer"
+        body = error_body(exchange.api, refusal, status)
+        response = web.Response(status=status, body=body, headers=headers)
+        if outcome in _CLOSING:
+            response.force_close()
+        return response
+
+
+def retry_headers(predicted_seconds: float | None) -> dict[str, str]:
+    """SDKs follow the hint exactly, so without jitter a refused burst would return as a burst."""
+    low = min(max(predicted_seconds or 0, _MIN_RETRY_SECONDS), _MAX_RETRY_SECONDS)
+    if low < _MAX_RETRY_SECONDS:
+        seconds = random.uniform(low, min(low * _JITTER, _MAX_RETRY_SECONDS))
+    else:
+        seconds = random.uniform(low / _JITTER, low)
+    return {"Retry-After": str(math.ceil(seconds)), "retry-after-ms": str(round(seconds * 1000))}
+
+
+async def deliver(exchange: Exchange, response: web.StreamResponse, last: bytes = b"") -> None:
+    """Finish the reply here rather than in aiohttp, where nothing would time a slow reader."""
+    exchange.record.status = response.status
+    exchange.wait_for(Awaiting.CLIENT)
+    await response.prepare(exchange.http)
+    await response.write_eof(last)

@@ -1,0 +1,49 @@
+"""One sweep times every request, since a timer for each read and write would cost too much."""
+
+import asyncio
+from collections import deque
+from time import monotonic
+
+from kvgate.outcome import Outcome, Refusal
+from kvgate.server.exchange import Awaiting, Exchange
+
+SWEEP_SECONDS = 0.25
+_LAG_SAMPLES = 60
+
+
+class Watchdog:
+    def __init__(self, exchanges: set[Exchange]) -> None:
+        self._exchanges = exchanges
+        self._lags = deque([0.0], maxlen=_LAG_SAMPLES)
+
+    @property
+    def lag_seconds(self) -> float:
+        return max(self._lags)
+
+    async def run(self) -> None:
+        while True:
+            due = monotonic() + SWEEP_SECONDS
+            await asyncio.sleep(SWEEP_SECONDS)
+            now = monotonic()
+            self._lags.append(max(now - due, 0.0))
+            for exchange in [e for e in self._exchanges if e.awaiting is not Awaiting.OURSELVES]:
+                self._check(exchange, now - exchange.since)
+
+    def _check(self, exchange: Exchange, seconds: float) -> None:
+        timeouts = exchange.config.settings.timeouts
+        match exchange.awaiting:
+            case Awaiting.BODY if seconds > timeouts.body_seconds:
+                message = f"The request body did not arrive within {timeouts.body_seconds:g} s."
+                exchange.interrupt(Refusal(Outcome.BODY_TIMEOUT, message))
+            case Awaiting.UPSTREAM if seconds > timeouts.silence_seconds and _overdue(exchange):
+                message = f"vLLM sent nothing for {timeouts.silence_seconds:g} s."
+                exchange.interrupt(Refusal(Outcome.UPSTREAM_TIMEOUT, message))
+            case Awaiting.CLIENT if seconds > timeouts.client_write_seconds:
+                exchange.disconnect()
+
+
+def _overdue(exchange: Exchange) -> bool:
+    """A plain answer is silent until it is whole, so on a healthy replica it may take any time."""
+    if exchange.record.shadow or exchange.replica is None:
+        return False
+    return exchange.record.stream or not exchange.replica.up

@@ -1,0 +1,36 @@
+"""What is kept of a request."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from kvgate.outcome import Outcome
+
+
+@dataclass
+class Record:
+    """One line of the request log. The fields are public, and none holds text from a client."""
+
+    time: datetime
+    request_id: str
+    route: str | None = None
+    tenant: str | None = None
+    model: str | None = None  # the base model
+    adapter: str | None = None
+    stream: bool = False
+    outcome: Outcome | None = None
+    status: int | None = None
+    upstream: str | None = None
+    engine: int | None = None
+    attempts: int = 0
+    counted_tokens: int | None = None
+    lowered_max_tokens: int | None = None
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    usage_estimated: bool = False
+    queue_ms: float | None = None
+    first_token_ms: float | None = None
+    duration_ms: float = 0.0
+    shadow: bool = False
+    would_refuse: Outcome | None = None
+    would_wait_ms: float | None = None

@@ -1,0 +1,77 @@
+"""A snapshot of the proxy. /status is its JSON, and the gauges are read from it."""
+
+from dataclasses import dataclass
+
+import orjson
+
+from kvgate.admission.model import ModelStatus, PoolStatus
+from kvgate.tenancy import QuotaStatus
+
+
+@dataclass(frozen=True)
+class EngineView:
+    rank: int
+    pool: PoolStatus
+    vllm_running: int | None
+    vllm_waiting: int | None
+    vllm_preemptions: float | None
+
+
+@dataclass(frozen=True)
+class UpstreamView:
+    name: str
+    state: str
+    problem: str | None
+    model: str | None
+    version: str | None
+    capacity_source: str | None
+    scrape_age_seconds: float
+    engines: list[EngineView]
+
+
+@dataclass(frozen=True)
+class ModelView:
+    name: str
+    window: int | None  # None once its last replica has been removed
+    counting: str | None
+    aliases: list[str]
+    adapters: list[str]
+    admission: ModelStatus
+
+
+@dataclass(frozen=True)
+class Totals:
+    """Since the process started, except for the waits, which are of the latest requests."""
+
+    outcomes: dict[str, int]
+    tokens: dict[str, int]
+    wait_p50_seconds: float | None
+    wait_p95_seconds: float | None
+
+
+@dataclass(frozen=True)
+class TenantView:
+    name: str
+    priority: str
+    mode: str
+    num_waiting: int
+    num_running: int
+    quota: QuotaStatus
+    totals: Totals
+
+
+@dataclass(frozen=True)
+class Status:
+    ready: bool
+    problem: str | None  # why it is not ready
+    uptime_seconds: float
+    event_loop_lag_seconds: float
+    store_up: bool | None  # None without a store
+    num_log_lines_dropped: int
+    totals: Totals
+    models: list[ModelView]
+    upstreams: list[UpstreamView]
+    tenants: list[TenantView]
+
+    def to_json(self) -> bytes:
+        return orjson.dumps(self, option=orjson.OPT_NON_STR_KEYS)

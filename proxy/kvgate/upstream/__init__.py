@@ -1,0 +1,34 @@
+"""Talking to vLLM: look-ups, its metrics, what they reveal, and each replica's health."""
+
+from kvgate.upstream.client import (
+    RANK_HEADER,
+    KeyRefused,
+    Unreachable,
+    UpstreamError,
+    VllmClient,
+    open_session,
+)
+from kvgate.upstream.discovery import Capacity, Facts, discover
+from kvgate.upstream.dns import Address, addresses_of
+from kvgate.upstream.engine import Engine
+from kvgate.upstream.metrics import Scrape, parse_metrics
+from kvgate.upstream.replica import Replica, State
+
+__all__ = [
+    "RANK_HEADER",
+    "Address",
+    "Capacity",
+    "Engine",
+    "Facts",
+    "KeyRefused",
+    "Replica",
+    "Scrape",
+    "State",
+    "Unreachable",
+    "UpstreamError",
+    "VllmClient",
+    "addresses_of",
+    "discover",
+    "open_session",
+    "parse_metrics",
+]

@@ -1,0 +1,203 @@
+"""HTTP calls to one vLLM server."""
+
+import asyncio
+import errno
+from collections.abc import Awaitable, Mapping
+from typing import Any
+
+import aiohttp
+import orjson
+from aiohttp.connector import Connection
+from yarl import URL
+
+from kvgate.outcome import Outcome, Refusal
+from kvgate.upstream.metrics import Scrape, parse_metrics
+
+RANK_HEADER = "X-data-parallel-rank"
+
+# vLLM closes a connection that has been idle for 5 s, and a POST must not race with that.
+_IDLE_CONNECTION_SECONDS = 3.0
+_TOKENIZE_SECONDS = 60.0
+
+
+class UpstreamError(Exception):
+    """A look-up failed. The message is for the operator."""
+
+
+class Unreachable(UpstreamError):
+    """Nothing listens at the address."""
+
+
+class KeyRefused(UpstreamError):
+    """vLLM wants an API key, and got none or a wrong one."""
+
+
+class _Response(aiohttp.ClientResponse):
+    async def start(self, connection: Connection) -> aiohttp.ClientResponse:
+        protocol = connection.protocol
+        await super().start(connection)
+        # After a 500 vLLM closes the socket without saying so. A short reply has already put
+        # the connection back in the pool by now, so this is the last moment to take it out.
+        if self.status == 500 and protocol is not None:
+            protocol.force_close()
+            if self.connection is None:
+                protocol.close()
+        return self
+
+
+def open_session(connect_seconds: float = 5.0) -> aiohttp.ClientSession:
+    """A session with no pool limit, which would be a second queue, and no limit on a reply."""
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_CONNECTION_SECONDS),
+        timeout=aiohttp.ClientTimeout(total=None, sock_connect=connect_seconds),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        skip_auto_headers=("Accept-Encoding",),
+        response_class=_Response,
+    )
+
+
+class VllmClient:
+    """`host` is the name that `url`'s address was resolved from, for TLS and virtual hosts."""
+
+    def __init__(
+        self,
+        session: aiohttp.ClientSession,
+        url: str,
+        *,
+        api_key: str | None = None,
+        host: str | None = None,
+        lookup_seconds: float = 5.0,
+    ) -> None:
+        self.url = url
+        self.api_key = api_key
+        self._session = session
+        self._lookup_seconds = lookup_seconds
+        self._host = host
+        self._tls_name = URL(f"//{host}").host if host and url.startswith("https:") else None
+        self._urls: dict[str, URL] = {}
+
+    def send(
+        self,
+        method: str,
+        path: str,
+        body: bytes | None,
+        headers: Mapping[str, str],
+        key: str | None,
+    ) -> Awaitable[aiohttp.ClientResponse]:
+        """Start a request. Closing the response makes vLLM abort it."""
+        url = self._urls.get(path) or self._urls.setdefault(path, URL(self.url + path))
+        if key:
+            headers = {**headers, "Authorization": f"Bearer {key}"}
+        if self._host:
+            headers = {**headers, "Host": self._host}
+        return self._session.request(
+            method,
+            url,
+            data=body,
+            headers=headers,
+            allow_redirects=False,
+            server_hostname=self._tls_name,
+        )
+
+    async def scrape(self) -> Scrape:
+        status, page = await self._call("/metrics", key=self.api_key)
+        if status != 200:
+            raise UpstreamError(f"/metrics answered {status}")
+        return parse_metrics(page)
+
+    async def check_health(self) -> None:
+        status, _ = await self._call("/health", key=self.api_key)
+        if status >= 500:
+            raise UpstreamError(f"/health answered {status}")
+
+    async def version(self) -> str | None:
+        try:
+            _, reply = await self._call("/version", key=self.api_key)
+        except UpstreamError:
+            return None
+        version = _field(reply, "version")
+        return version if isinstance(version, str) else None
+
+    async def model_cards(self, key: str | None) -> list[dict[str, Any]]:
+        """The entries of /v1/models, as the holder of `key` sees them."""
+        status, reply = await self._call("/v1/models", key=key)
+        if status in (401, 403):
+            raise KeyRefused(f"/v1/models answered {status}")
+        cards = _field(reply, "data")
+        if status != 200 or not isinstance(cards, list):
+            raise UpstreamError(f"/v1/models answered {status} with no list of models")
+        return [c for c in cards if isinstance(c, dict) and isinstance(c.get("id"), str)]
+
+    async def tokenize(self, body: dict[str, Any]) -> list[int]:
+        """Token ids from /tokenize. A failure is a `Refusal`, since a client may be waiting."""
+        try:
+            status, reply = await self._call(
+                "/tokenize", key=self.api_key, body=body, seconds=_TOKENIZE_SECONDS
+            )
+        except UpstreamError as error:
+            raise _cannot_count() from error
+        tokens = _field(reply, "tokens")
+        if status == 200 and isinstance(tokens, list):
+            return tokens
+        if status in (400, 422):
+            raise Refusal(Outcome.UPSTREAM_REFUSED, _error_message(reply))
+        raise _cannot_count()
+
+    async def probe(self, model: str, rank: int | None, seconds: float) -> None:
+        """Have the engine do the least possible work. /health answers even when it hangs."""
+        headers = {} if rank is None else {RANK_HEADER: str(rank)}
+        for path, fields in (
+            ("/v1/completions", {"prompt": "Hello", "max_tokens": 1}),
+            ("/v1/embeddings", {"input": "Hello"}),
+        ):
+            body = {"model": model, **fields}
+            status, _ = await self._call(
+                path, key=self.api_key, body=body, headers=headers, seconds=seconds
+            )
+            if status == 200:
+                return
+            if status >= 500 and status != 501:
+                raise UpstreamError(f"a one-token request was answered with {status}")
+        # The model takes neither request. Its server has answered, and no more can be asked.
+
+    async def _call(
+        self,
+        path: str,
+        *,
+        key: str | None,
+        body: dict[str, Any] | None = None,
+        headers: Mapping[str, str] | None = None,
+        seconds: float | None = None,
+    ) -> tuple[int, bytes]:
+        method, data = ("GET", None) if body is None else ("POST", orjson.dumps(body))
+        headers = {"Content-Type": "application/json", **(headers or {})}
+        seconds = seconds or self._lookup_seconds
+        try:
+            async with asyncio.timeout(seconds):
+                async with await self.send(method, path, data, headers, key) as response:
+                    return response.status, await response.read()
+        except TimeoutError as error:
+            raise UpstreamError(f"{path} did not answer within {seconds:g} s") from error
+        except aiohttp.ClientError as error:
+            if isinstance(error, aiohttp.ClientOSError) and error.errno == errno.ECONNREFUSED:
+                raise Unreachable("the connection was refused") from error
+            raise UpstreamError(f"{path} failed: {error}") from error
+
+
+def _field(reply: bytes, name: str) -> Any:
+    try:
+        return orjson.loads(reply).get(name)
+    except (orjson.JSONDecodeError, AttributeError):
+        return None
+
+
+def _error_message(reply: bytes) -> str:
+    error = _field(reply, "error")
+    message = error.get("message") if isinstance(error, dict) else _field(reply, "message")
+    return message if isinstance(message, str) else "vLLM could not tokenize this request."
+
+
+def _cannot_count() -> Refusal:
+    return Refusal(
+        Outcome.UPSTREAM_UNAVAILABLE, "vLLM could not be asked to count the prompt. Retry shortly."
+    )

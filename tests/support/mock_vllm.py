@@ -1,0 +1,197 @@
+"""A scriptable stand-in for vLLM, for faults that a real one will not produce on demand.
+
+A word is a token. Each request is answered by the next behaviour in `script`, or else by
+`behaviour`; both are in `tests.support.behaviours`. kvgate's own probes are kept apart.
+"""
+
+import asyncio
+import itertools
+import json
+import zlib
+from collections import deque
+from dataclasses import dataclass, field
+
+from aiohttp import web
+
+from tests.support.behaviours import answer
+
+_START_TIMES = itertools.count(1_700_000_000)
+_GENERATING = ("chat/completions", "completions", "embeddings", "responses", "messages")
+
+
+def tokens_of(body):
+    if "messages" in body:
+        text = " ".join(str(message.get("content")) for message in body["messages"])
+    else:
+        text = str(body.get("prompt") or body.get("input") or "")
+    return [zlib.crc32(word.encode()) for word in text.split()]
+
+
+@dataclass
+class Call:
+    request: web.Request
+    raw: bytes
+    body: dict
+    open: bool = True
+    aborted: bool = False  # the proxy closed the connection
+    released: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def headers(self):
+        return self.request.headers
+
+    @property
+    def num_prompt_tokens(self):
+        return len(tokens_of(self.body))
+
+
+@dataclass
+class MockVllm:
+    names: tuple = ("m",)
+    window: int = 4096
+    capacity_tokens: int = 65536
+    num_engines: int = 1
+    api_key: str | None = None
+    adapters: tuple = ()
+    host: str = "127.0.0.1"
+    port: int = 0
+
+    behaviour: object = field(default_factory=answer)
+    script: deque = field(default_factory=deque)
+    hung: bool = False  # requests and probes are accepted, and get no answer
+    asleep: bool = False
+    healthy: bool = True
+    metrics: str = "ok"  # or "hang", "error", "empty"
+    kv_usage: float = 0.0
+    num_running: int = 0
+    generating: bool = False  # the token counter moves at each scrape
+
+    calls: list = field(default_factory=list)
+    probes: list = field(default_factory=list)
+    requests: list = field(default_factory=list)  # every one, of whatever kind
+    _runner: web.AppRunner | None = None
+    _started_at: int = 0
+    _generated: int = 0
+
+    @property
+    def url(self):
+        return f"http://{self.host}:{self.port}"
+
+    @property
+    def name(self):
+        return f"{self.host}:{self.port}"
+
+    @property
+    def open_calls(self):
+        return [call for call in self.calls if call.open]
+
+    def count(self, path):
+        return sum(request.path == path for request in self.requests)
+
+    def release(self):
+        """Let every held request finish, and answer later ones at once."""
+        self.behaviour = answer()
+        for call in self.calls:
+            call.released.set()
+
+    def restart_in_place(self):
+        """A restart so quick that no connection fails."""
+        self._started_at, self._generated = next(_START_TIMES), 0
+
+    async def start(self):
+        self.restart_in_place()
+        app = web.Application(client_max_size=64 << 20)
+        app.router.add_route("*", "/{path:.*}", self._handle)
+        self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01)
+        await self._runner.setup()
+        await web.TCPSite(self._runner, self.host, self.port, backlog=1024).start()
+        self.port = self._runner.addresses[0][1]
+        return self
+
+    async def kill(self):
+        runner, self._runner = self._runner, None
+        if runner:
+            for site in runner.sites:
+                await site.stop()
+            for connection in runner.server.connections:
+                if connection.transport:
+                    connection.transport.abort()
+            await runner.cleanup()
+
+    async def _handle(self, request):
+        self.requests.append(request)
+        path = request.path
+        guarded = self.api_key and path.startswith("/v1")
+        if guarded and request.headers.get("Authorization") != f"Bearer {self.api_key}":
+            return web.json_response({"error": "Unauthorized"}, status=401)
+        if path.removeprefix("/v1/") in _GENERATING:
+            return await self._generate(request)
+        match path:
+            case "/health":
+                return web.Response(status=200 if self.healthy else 503)
+            case "/version":
+                return web.json_response({"version": "0.35.0"})
+            case "/v1/models":
+                return web.json_response({"object": "list", "data": self._cards()})
+            case "/metrics":
+                return await self._metrics()
+            case "/tokenize":
+                tokens = tokens_of(await request.json())
+                return web.json_response({"tokens": tokens, "count": len(tokens)})
+            case "/detokenize":
+                return web.json_response({"prompt": "words"})
+            case "/v1/messages/count_tokens":
+                return web.json_response({"input_tokens": len(tokens_of(await request.json()))})
+        return web.json_response({"detail": "Not Found"}, status=404)
+
+    async def _generate(self, request):
+        raw = await request.read()
+        try:
+            call = Call(request, raw, json.loads(raw))
+        except ValueError:
+            return web.json_response({"error": {"message": "Bad JSON", "code": 400}}, status=400)
+        is_probe = call.body.get("prompt") == "Hello" and call.body.get("max_tokens") == 1
+        (self.probes if is_probe else self.calls).append(call)
+        try:
+            if self.hung or self.asleep:
+                await asyncio.Event().wait()
+            if call.body.get("model", self.names[0]) not in (*self.names, *self.adapters):
+                return web.json_response({"error": {"message": "No such model"}}, status=404)
+            if is_probe:
+                return await answer()(call)
+            return await (self.script.popleft() if self.script else self.behaviour)(call)
+        except (asyncio.CancelledError, ConnectionError):
+            call.aborted = True
+            raise asyncio.CancelledError from None
+        finally:
+            call.open = False
+
+    def _cards(self):
+        base = {"root": "/no/such/model", "parent": None, "max_model_len": self.window}
+        adapter = {"root": "/no/such/adapter", "parent": self.names[0], "max_model_len": None}
+        return [{"id": name, **base} for name in self.names] + [
+            {"id": name, **adapter} for name in self.adapters
+        ]
+
+    async def _metrics(self):
+        if self.metrics == "hang":
+            await asyncio.Event().wait()
+        if self.metrics == "error":
+            return web.Response(status=500)
+        self._generated += self.generating
+        lines = [f"process_start_time_seconds {self._started_at}"]
+        for rank in range(0 if self.metrics == "empty" else self.num_engines):
+            lines += self._engine_lines(f'engine="{rank}"')
+        return web.Response(text="\n".join(lines) + "\n")
+
+    def _engine_lines(self, engine):
+        num_blocks = (self.capacity_tokens // 16 + 1) * self.num_engines
+        labels = f'{engine},model_name="{self.names[0]}"'
+        return [
+            f'vllm:cache_config_info{{block_size="16",{engine},num_gpu_blocks="{num_blocks}"}} 1.0',
+            f"vllm:kv_cache_usage_perc{{{labels}}} {self.kv_usage}",
+            f"vllm:num_requests_running{{{labels}}} {self.num_running}",
+            f"vllm:num_requests_waiting{{{labels}}} 0.0",
+            f"vllm:generation_tokens_total{{{labels}}} {self._generated}",
+            f'vllm:engine_sleep_state{{{labels},sleep_state="awake"}} {int(not self.asleep)}',
+        ]
