@@ -1,0 +1,83 @@
+"""The files in config/ that an operator copies: they fit their schemas, and kvgate loads them."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import kubernetes_validate
+import pytest
+import yaml
+
+from kvgate.settings import load_settings
+
+CONFIG = Path(__file__).parents[2] / "config"
+COMPOSE = CONFIG / "compose.yaml"
+RESOURCES = {
+    f"{resource['kind']}/{resource['metadata']['name']}": resource
+    for path in sorted((CONFIG / "kubernetes").glob("*.yaml"))
+    for resource in yaml.safe_load_all(path.read_text())
+}
+KUBERNETES_VERSION = "1.37"
+
+
+def load(text, folder):
+    (folder / "kvgate.yaml").write_text(text)
+    return load_settings(folder / "kvgate.yaml")
+
+
+def test_the_example_loads():
+    tenants = load_settings(CONFIG / "kvgate.yaml").resolved_tenants().values()
+    assert [tenant.priority for tenant in tenants] == ["interactive", "standard", "batch"]
+
+
+def test_the_example_loads_with_every_option_switched_on(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "key")
+    (tmp_path / "chat.jinja").touch()
+    text = re.sub(r"(?m)^( *)#(?=[a-z-]|  +\S+:)", r"\1", (CONFIG / "kvgate.yaml").read_text())
+    settings = load(text, tmp_path)
+    assert [upstream.discover for upstream in settings.upstreams] == [None, "dns"]
+    assert [model.aliases for model in settings.models.values()] == [("gpt-4o",)]
+    assert settings.resolved_tenants()["coding"].cache_salt
+
+
+def test_the_compose_file_fits_its_schema():
+    check = [sys.executable, "-m", "check_jsonschema", "--builtin-schema", "vendor.compose-spec"]
+    result = subprocess.run([*check, COMPOSE], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_compose_gives_the_proxies_a_store_and_time_to_drain(tmp_path, monkeypatch):
+    monkeypatch.setenv("KVGATE_APP_KEY", "sk-app")
+    compose = yaml.safe_load(COMPOSE.read_text())
+    settings = load(compose["configs"]["kvgate"]["content"], tmp_path)
+    assert settings.store
+    for name in ("proxy-a", "proxy-b"):
+        grace = compose["services"][name]["stop_grace_period"]
+        assert int(grace.removesuffix("s")) > settings.timeouts.drain_seconds
+
+
+@pytest.mark.parametrize("name", RESOURCES)
+def test_a_manifest_fits_its_schema(name):
+    kubernetes_validate.validate(RESOURCES[name], KUBERNETES_VERSION, strict=True)
+
+
+def test_the_schema_check_catches_a_misspelt_key():
+    service = RESOURCES["Service/vllm"] | {"spec": {"clusterIp": "None"}}
+    with pytest.raises(kubernetes_validate.ValidationError, match="clusterIp"):
+        kubernetes_validate.validate(service, KUBERNETES_VERSION, strict=True)
+
+
+def test_the_manifests_agree_with_the_settings(tmp_path):
+    (tmp_path / "app").write_text("sk-app")
+    text = RESOURCES["ConfigMap/kvgate"]["data"]["kvgate.yaml"]
+    settings = load(text.replace("/etc/kvgate-keys", str(tmp_path)), tmp_path)
+    pod = RESOURCES["Deployment/kvgate"]["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
+
+    ports = {port["name"]: port["containerPort"] for port in container["ports"]}
+    assert ports == {"http": settings.listen.port, "admin": settings.admin.port}
+    pre_stop_seconds = int(container["lifecycle"]["preStop"]["exec"]["command"][-1])
+    assert pod["terminationGracePeriodSeconds"] > pre_stop_seconds + settings.timeouts.drain_seconds
+    assert (settings.upstreams[0].name, settings.upstreams[0].discover) == ("vllm:8000", "dns")
+    assert RESOURCES["Service/vllm"]["spec"]["clusterIP"] == "None"
