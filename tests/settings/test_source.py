@@ -72,6 +72,7 @@ def test_a_file_of_comments_gives_the_defaults(load):
     ("content", "expected"),
     [
         (" \n", "kvgate.yaml: the file is empty"),
+        (f"```yaml\n{FILE}```\n", "remove the Markdown fence"),
         ("- a\n", "kvgate.yaml: must hold `key: value` entries"),
         (FILE.encode("latin-1"), "line 3: not UTF-8"),
         (FILE.replace("    priority", "\tpriority"), "line 7: indented with a tab"),

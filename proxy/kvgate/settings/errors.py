@@ -70,7 +70,7 @@ def looks_like_a_setting(key: str) -> bool:
 def _unknown_key(path: KeyPath, root: type[BaseModel]) -> str:
     parent, key = path[:-1], str(path[-1])
     known = list(_section_at(parent, root).model_fields)
-    homes = [prefix for prefix, section in _sections(root) if key in section.model_fields]
+    homes = [prefix for prefix, section in sections(root) if key in section.model_fields]
     if (match := closest(key, known)) and not (homes and not closest(key, known, cutoff=0.9)):
         hint = f"did you mean {match}?"
     elif homes:
@@ -92,7 +92,7 @@ def _inner_section(annotation: Any) -> type[BaseModel] | None:
     return next(filter(None, map(_inner_section, get_args(annotation))), None)
 
 
-def _sections(root: type[BaseModel]) -> Iterator[tuple[KeyPath, type[BaseModel]]]:
+def sections(root: type[BaseModel]) -> Iterator[tuple[KeyPath, type[BaseModel]]]:
     yield (), root
     for name, field in root.model_fields.items():
         if section := _inner_section(field.annotation):
@@ -101,4 +101,4 @@ def _sections(root: type[BaseModel]) -> Iterator[tuple[KeyPath, type[BaseModel]]
 
 def _section_at(path: KeyPath, root: type[BaseModel]) -> type[BaseModel]:
     # Sections do not nest: below the first key there are only names and indexes.
-    return dict(_sections(root))[path[:1]]
+    return dict(sections(root))[path[:1]]

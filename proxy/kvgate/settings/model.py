@@ -88,6 +88,8 @@ class UpstreamSettings(Section):
 
 
 class ModelSettings(Section):
+    """By served name. Models are discovered, so only those that need one of these are listed."""
+
     tokenizer: Name | None = None
     """A hub id or a folder. The one that vLLM names, if not set."""
 

@@ -65,6 +65,8 @@ def read_file(path: Path) -> Document:
 def parse(text: str, name: str) -> Document:
     document = Document(name)
     text = _plain_spaces(text, name)
+    if text.lstrip().startswith("```"):
+        raise SettingsError(f"{name}: starts with ```; remove the Markdown fence around the YAML")
     try:
         if node := yaml.compose(text, yaml.SafeLoader):
             document.data = _build(node, (), document)

@@ -60,6 +60,8 @@ class Tenant:
 
 
 class TenantDefaults(Section):
+    """For every tenant, `default` included. A limit that is not set does not apply."""
+
     priority: Annotated[Priority, AnyCase] = Priority.STANDARD
     """`interactive`, `standard` or `batch`. Higher classes start first."""
 
@@ -115,6 +117,8 @@ class TenantDefaults(Section):
 
 
 class TenantSettings(TenantDefaults):
+    """Also takes every key of `tenant_defaults`. `null` lifts a limit that is set there."""
+
     api_keys: Annotated[tuple[KeyDigest, ...], OneOrMany] = ()
     """Its keys, each a secret or `sha256:HEX`."""
 
