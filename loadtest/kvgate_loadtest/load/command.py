@@ -51,6 +51,9 @@ def prepare(kind: str, files: list[Path], flags: Flags) -> Job:
     if "url" not in flags:
         raise InputError("say where to send the requests, as in --url http://127.0.0.1:8080")
     flags = dict(flags)
+    for name, value in flags.items():
+        if isinstance(value, str) and value != value.encode(errors="replace").decode():
+            raise InputError(f"{_flag(name)} is not valid UTF-8")
     target = Target(
         url=parse_url("--url", flags.pop("url")),
         vllm_urls=tuple({parse_url("--vllm", url): None for url in flags.pop("vllm", [])}),
