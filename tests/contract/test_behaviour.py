@@ -6,6 +6,8 @@ import anthropic
 import openai
 import pytest
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client, on text completions
+
 HELLO = [{"role": "user", "content": "Hello"}]
 CHAT = "/v1/chat/completions"
 

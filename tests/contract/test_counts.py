@@ -4,6 +4,8 @@ import pytest
 
 from tests.contract.traffic import Traffic
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client, on text completions
+
 
 def chat_usage(gate, request, stream):
     return completion_usage(gate, request, stream, gate.openai.chat.completions)

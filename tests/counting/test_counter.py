@@ -137,6 +137,16 @@ async def test_without_a_tokenizer_counts_come_from_vllm(start, remote, name):
     assert counter.source.startswith("vLLM's /tokenize: ")
 
 
+async def test_tokenize_is_asked_about_a_response_in_the_terms_of_chat(start, remote):
+    counter = await start(tokenizer=None)
+    await counter.count(
+        demand_of(Api.RESPONSES, input=user_says({"type": "input_text", "text": "a"}))
+    )
+    (body,) = remote.bodies
+    assert body["messages"] == user_says({"type": "text", "text": "a"})
+    assert body["add_special_tokens"]
+
+
 async def test_a_tokenizer_that_hangs_is_given_up(start, monkeypatch):
     released = threading.Event()
     monkeypatch.setattr(startup, "LOAD_SECONDS", 0.01)

@@ -126,3 +126,12 @@ def test_disabled_thinking_is_low_effort_for_a_template_that_cannot_do_none(rend
     off = {"thinking": {"type": "disabled"}}
     assert render(source, Api.MESSAGES, **off) == "none"
     assert render(source.replace("|", "| replace('none', 'high') |"), Api.MESSAGES, **off) == "low"
+
+
+def test_the_keys_of_a_call_are_in_the_order_that_each_api_gives_them(render):
+    source = "{{ messages[0].tool_calls[0].function | list | tojson }}"
+    function = {"name": "f", "arguments": "{}"}
+    message = {"role": "assistant", "tool_calls": [{"function": function}]}
+    item = {"type": "function_call", "call_id": "c", **function}
+    assert render(source, messages=[message]) == ["arguments", "name"]
+    assert render(source, Api.RESPONSES, input=[item]) == ["name", "arguments"]

@@ -112,7 +112,9 @@ def _convert_tool_use(block: Json, where: str) -> Json:
         "name": optional(block, "name", str, where) or "",
         "arguments": dump_body(optional(block, "input", dict, where) or {}).decode(),
     }
-    return {"id": optional(block, "id", str, where) or "", "type": "function", "function": function}
+    # vLLM makes up a missing id from the time, which has this many digits.
+    call_id = optional(block, "id", str, where) or "call_1000000000"
+    return {"id": call_id, "type": "function", "function": function}
 
 
 def _convert_tool_result(block: Json, where: str) -> list[Json]:

@@ -14,8 +14,10 @@ _KNOWN_PART_KEYS = frozenset(
 )
 
 
-def template_messages(messages: list[Json], *, as_parts: bool, has_developer: bool) -> list[Json]:
-    converted = [_convert(message, as_parts) for message in messages]
+def template_messages(
+    messages: list[Json], *, as_parts: bool, has_developer: bool, sorts_calls: bool
+) -> list[Json]:
+    converted = [_convert(message, as_parts, sorts_calls) for message in messages]
     if not has_developer and any(message["role"] == "developer" for message in converted):
         return _without_developer(converted)
     return converted
@@ -30,15 +32,18 @@ def merge_system(messages: list[Json], separator: str) -> list[Json]:
     return [{"role": "system", "content": separator.join(filter(None, texts))}, *others]
 
 
-def _convert(message: Json, as_parts: bool) -> Json:
+def _convert(message: Json, as_parts: bool, sorts_calls: bool) -> Json:
     role = message["role"]
+    is_bare = len(message) == 2 and type(message.get("content")) is str
+    if is_bare and not as_parts and role in ("user", "assistant"):
+        return message
     result = {"role": role, "content": _content(message, as_parts)}
     if role == "assistant":
         if message.get("tool_calls"):
-            result["tool_calls"] = [_tool_call(call) for call in message["tool_calls"]]
+            result["tool_calls"] = [_tool_call(call, sorts_calls) for call in message["tool_calls"]]
         if message.get("reasoning") is not None:
             result["reasoning"] = result["reasoning_content"] = message["reasoning"]
-    elif role == "tool" and "tool_call_id" in message:
+    elif role == "tool" and message.get("tool_call_id") is not None:
         result["tool_call_id"] = message["tool_call_id"]
     for key in ("name", "task"):
         if isinstance(message.get(key), str):
@@ -81,15 +86,17 @@ def _part(part: Json) -> Json:
     return {"type": "text", "text": part[TEXT_KEYS[part["type"]]], **extras}
 
 
-def _tool_call(call: Json) -> Json:
-    # The order of the keys shows in templates that print a call as JSON.
-    function = {**_leading(call["function"], "arguments", "name"), **call["function"]}
-    function["arguments"] = _arguments(function.get("arguments"))
-    return {**_leading(call, "id", "function", "type"), **call, "function": function}
+def _tool_call(call: Json, sorts_keys: bool) -> Json:
+    function = {**call["function"], "arguments": _arguments(call["function"].get("arguments"))}
+    if not sorts_keys:
+        return {**call, "function": function}
+    # vLLM's schema reorders the keys, which shows in templates that print a call as JSON.
+    function = _reordered(function, "arguments", "name")
+    return _reordered({**call, "function": function}, "id", "function", "type")
 
 
-def _leading(holder: Json, *keys: str) -> Json:
-    return {key: holder[key] for key in keys if key in holder}
+def _reordered(holder: Json, *first_keys: str) -> Json:
+    return {**{key: holder[key] for key in first_keys if key in holder}, **holder}
 
 
 def _arguments(given: Any) -> Json:

@@ -5,12 +5,14 @@ from array import array
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from kvgate.api import Chat, Json
+from kvgate.api import Chat, Json, Trait
+from kvgate.api.fields import as_object
 from kvgate.outcome import Outcome, Refusal
 
 RemoteTokenize = Callable[[Json], Awaitable[list[int]]]
 
 TIMEOUT_SECONDS = 10.0
+_RESPONSES_TEXT = ("input_text", "output_text")
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +24,10 @@ class RemoteTokenizer:
         """Raises a Refusal if vLLM gives no tokens, for whatever reason."""
         body: Json = {"model": self.model, "add_special_tokens": add_special_tokens}
         if isinstance(prompt, Chat):
-            body.update(messages=prompt.messages, **prompt.options)
+            messages = prompt.messages
+            if Trait.RESPONSES in prompt.traits:
+                messages = [_with_chat_parts(message) for message in messages]
+            body.update(messages=messages, **prompt.options)
         else:
             body["prompt"] = prompt
         try:
@@ -32,3 +37,14 @@ class RemoteTokenizer:
             raise Refusal(Outcome.UPSTREAM_TIMEOUT, "/tokenize did not answer in time") from None
         except (TypeError, OverflowError) as error:
             raise Refusal(Outcome.UPSTREAM_ERROR, "/tokenize gave no token ids") from error
+
+
+def _with_chat_parts(message: Json) -> Json:
+    """/tokenize refuses the names that the Responses API has for a text part."""
+    if not isinstance(message.get("content"), list):
+        return message
+    parts = [
+        {**part, "type": "text"} if as_object(part).get("type") in _RESPONSES_TEXT else part
+        for part in message["content"]
+    ]
+    return {**message, "content": parts}

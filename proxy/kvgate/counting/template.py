@@ -10,13 +10,19 @@ from jinja2 import nodes
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from kvgate.api import Chat, Json, Trait
+from kvgate.api import Chat, FieldPolicy, Json, Trait
+from kvgate.api.chat import read_chat
 from kvgate.counting.content_format import wants_parts
 from kvgate.counting.conversation import merge_system, template_messages
 
 # transformers takes these itself, whether or not the template names them.
 _ALWAYS_PASSED = frozenset(
     {"tools", "documents", "add_generation_prompt", "continue_final_message"}
+)
+# transformers has rules of its own for these. Any other chat it only copies, which takes as long
+# as the rendering, so those go straight to the compiled template.
+_NEED_TRANSFORMERS = frozenset(
+    {Trait.CONTINUATION, Trait.DEVELOPER, Trait.REASONING, Trait.VARIABLES}
 )
 _EFFORTS = ("low", "medium", "high", "xhigh", "max")
 
@@ -41,15 +47,20 @@ class _Variant:
     wants_parts: bool
     has_developer: bool
     variables: frozenset[str]
+    compiled: jinja2.Template | None
 
     @classmethod
     def of(cls, source: str) -> "_Variant":
+        from transformers.utils import chat_template_utils
+
+        compile_template = getattr(chat_template_utils, "_compile_jinja_template", None)
         tree = _environment(_GenerationTag).parse(source)
         return cls(
             source,
             wants_parts(tree),
             has_developer='"developer"' in source or "'developer'" in source,
             variables=_ALWAYS_PASSED | jinja2.meta.find_undeclared_variables(tree),
+            compiled=compile_template(source) if compile_template else None,
         )
 
 
@@ -57,6 +68,7 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any, source: str | None) -> None:
         """`tokenizer` is transformers'. Without a `source`, its own template is used."""
         self._tokenizer = tokenizer
+        self._constants = {**tokenizer.special_tokens_map, "documents": None}
         self._plain = _Variant.of(tokenizer.get_chat_template(source, tools=None))
         self._with_tools = _Variant.of(tokenizer.get_chat_template(source, tools=[]))
 
@@ -68,10 +80,16 @@ class ChatTemplate:
         if chat.thinking_disabled:
             options = {**options, "reasoning_effort": self._effort_without_thinking}
         messages = template_messages(
-            messages, as_parts=variant.wants_parts, has_developer=variant.has_developer
+            messages,
+            as_parts=variant.wants_parts,
+            has_developer=variant.has_developer,
+            sorts_calls=Trait.RESPONSES not in chat.traits,
         )
         variables = {k: v for k, v in _variables(options).items() if k in variant.variables}
         try:
+            if variant.compiled is not None and chat.traits.isdisjoint(_NEED_TRANSFORMERS):
+                del variables["continue_final_message"]
+                return variant.compiled.render(self._constants, messages=messages, **variables)
             text: str = self._tokenizer.apply_chat_template(
                 messages, chat_template=variant.source, tokenize=False, **variables
             )
@@ -98,9 +116,9 @@ class ChatTemplate:
         return "low" if none is None or none in map(self._try_effort, _EFFORTS) else "none"
 
     def _try_effort(self, effort: str) -> str | None:
-        options = {"add_generation_prompt": True, "reasoning_effort": effort}
+        request = {"messages": [{"role": "user", "content": "Hi"}], "reasoning_effort": effort}
         try:
-            return self.render(Chat([{"role": "user", "content": "Hi"}], options, {Trait.CHAT}))
+            return self.render(read_chat(request, FieldPolicy()))
         except TemplateRejection:
             return None
 
