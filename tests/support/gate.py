@@ -5,7 +5,6 @@ import json
 from dataclasses import dataclass
 
 import aiohttp
-from prometheus_client.parser import text_string_to_metric_families
 
 from kvgate.server import Proxy
 from kvgate.settings import Settings
@@ -118,10 +117,9 @@ class Gate(Client):
 
     def metric(self, name, **labels):
         """The sum of a metric's samples that have these labels, or 0."""
-        families = text_string_to_metric_families(self.proxy.metrics.render().decode())
         return sum(
             sample.value
-            for family in families
+            for family in self.proxy.metrics.registry.collect()
             for sample in family.samples
             if sample.name == f"kvgate_{name}" and labels.items() <= sample.labels.items()
         )

@@ -7,6 +7,7 @@ A word is a token. Each request is answered by the next behaviour in `script`, o
 import asyncio
 import itertools
 import json
+import math
 import zlib
 from collections import deque
 from dataclasses import dataclass, field
@@ -62,6 +63,7 @@ class MockVllm:
     asleep: bool = False
     healthy: bool = True
     metrics: str = "ok"  # or "hang", "error", "empty"
+    tokenizes_up_to_bytes: float = math.inf  # a larger call to /tokenize gets no answer
     kv_usage: float = 0.0
     num_running: int = 0
     generating: bool = False  # the token counter moves at each scrape
@@ -136,6 +138,8 @@ class MockVllm:
             case "/metrics":
                 return await self._metrics()
             case "/tokenize":
+                if len(await request.read()) > self.tokenizes_up_to_bytes:
+                    await asyncio.Event().wait()
                 tokens = tokens_of(await request.json())
                 return web.json_response({"tokens": tokens, "count": len(tokens)})
             case "/detokenize":

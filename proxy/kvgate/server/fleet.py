@@ -1,6 +1,7 @@
 """The replicas, kept in step with the settings on one side and the admission core on the other."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import Any
 import aiohttp
 
 from kvgate.admission import PoolSpec
-from kvgate.server.catalog import Catalog
+from kvgate.server.catalog import Catalog, Target
 from kvgate.server.counters import Counters
 from kvgate.server.dispatcher import Dispatcher
 from kvgate.server.members import Directory
@@ -59,6 +60,7 @@ class Fleet:
         self._by_address: dict[Address, Replica] = {}
         self._refresh: asyncio.Task[None] | None = None
         self._refreshed_at = 0.0
+        self._change = asyncio.Event()
 
     @property
     def stall_seconds(self) -> float:
@@ -73,15 +75,18 @@ class Fleet:
         return "; ".join(reasons) or "no upstream's name resolves"
 
     async def run(self) -> None:
+        self._update_members()
         while True:
-            self._update_members()
             await self._look_up()
             await asyncio.sleep(DNS_SECONDS)
 
     def configure(self, settings: Settings) -> None:
         self._settings = settings
-        self._update_members()
-        self._spawn(self._look_up())
+        if any(upstream.discover for upstream in settings.upstreams):
+            self._spawn(self._look_up())  # old replicas stay until a new name has been resolved
+            self.changed()
+        else:
+            self._update_members()
         for model in self.catalog.bases:
             if self.counters.get(model):
                 self._spawn(self.counters.open(model, settings))
@@ -91,6 +96,16 @@ class Fleet:
         if self._refresh is None or self._refresh.done():
             self._refresh = self._spawn(self._refresh_models())
         await asyncio.wait([self._refresh], timeout=_REFRESH_WAIT_SECONDS)
+
+    def can_serve(self, target: Target) -> bool:
+        return target.reachable and self.counters.get(target.model) is not None
+
+    async def wait_for_arrivals(self, until: Callable[[], bool], seconds: float) -> None:
+        """Bridges the moment between a replica's being added and its being known."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while not until() and any(replica.arriving for replica in self.replicas):
+                    await self._change.wait()
 
     def scrape_interval_seconds(self, replica: Replica) -> float:
         pools = [engine.pool for engine in replica.engines if self._pool_of(engine)]
@@ -133,6 +148,8 @@ class Fleet:
                 self._admission.set_available(name, pool.available)
         if self.problem is None:
             self.has_served.set()
+        self._change.set()
+        self._change = asyncio.Event()
         self._dispatcher.poll(monotonic())
 
     def _pool_of(self, engine: Engine) -> Pool | None:

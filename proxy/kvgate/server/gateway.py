@@ -17,7 +17,7 @@ from kvgate.server.exchange import ClientGone, Exchange
 from kvgate.server.fleet import Fleet
 from kvgate.server.forwarder import Forwarder
 from kvgate.server.identity import Identity
-from kvgate.server.job import find_target, make_job, unavailable
+from kvgate.server.job import find_target, make_job, unavailable, wait_seconds
 from kvgate.server.replies import JSON, Replies, deliver
 from kvgate.server.reservation import Reservation, charge_request_only
 from kvgate.server.shadow import Shadow
@@ -128,9 +128,7 @@ class Gateway:
         """Tokenizing takes no room in the engine, so it does not queue."""
         if not target.reachable:
             raise unavailable(self._fleet)
-        seconds = incoming.client_wait_seconds(exchange.http.headers)
-        seconds = tenant.max_wait_seconds if seconds is None else seconds
-        await charge_request_only(self._quotas, tenant, min(seconds, tenant.max_wait_seconds))
+        await charge_request_only(self._quotas, tenant, wait_seconds(exchange, tenant))
         body = upstream_body(
             demand, model=target.name, limit=None, priority=None, request_id="", cache_salt=None
         )

@@ -15,6 +15,7 @@ from kvgate.upstream import Replica
 
 _MAX_NAMES_IN_MESSAGE = 20
 _REPLICA_RETRY_SECONDS = 2.0
+_MAX_ARRIVAL_SECONDS = 5.0  # short, since the queue's bounds do not cover this wait
 
 
 @dataclass(slots=True)
@@ -41,14 +42,35 @@ class Job:
 
 async def find_target(exchange: Exchange, tenant: Tenant, name: str | None, fleet: Fleet) -> Target:
     target = fleet.catalog.find(name, tenant)
-    if target is None and name:
-        # Also for a forbidden model, or the time taken would show that it exists.
-        await fleet.refresh_models()
-        target = fleet.catalog.find(name, tenant)
+    if target is None or not fleet.can_serve(target):
+        target = await _look_again(exchange, tenant, name, fleet)
     if target is None:
         raise unavailable(fleet) if fleet.problem else _not_found(name, tenant, fleet)
     exchange.record.model, exchange.record.adapter = target.model, target.adapter
     return target
+
+
+async def _look_again(
+    exchange: Exchange, tenant: Tenant, name: str | None, fleet: Fleet
+) -> Target | None:
+    """The name may be a new adapter's, or its replica may be just arriving."""
+
+    def served() -> bool:
+        target = fleet.catalog.find(name, tenant)
+        return target is not None and fleet.can_serve(target)
+
+    # Also for a forbidden model, or the time taken would show that it exists.
+    if name and fleet.catalog.find(name, tenant) is None:
+        await fleet.refresh_models()
+    seconds = min(wait_seconds(exchange, tenant), _MAX_ARRIVAL_SECONDS)
+    await fleet.wait_for_arrivals(served, seconds)
+    return fleet.catalog.find(name, tenant)
+
+
+def wait_seconds(exchange: Exchange, tenant: Tenant) -> float:
+    """The longest that this request may be kept waiting."""
+    asked = client_wait_seconds(exchange.http.headers)
+    return tenant.max_wait_seconds if asked is None else min(asked, tenant.max_wait_seconds)
 
 
 async def make_job(

@@ -28,14 +28,13 @@ class Directory:
 
     async def look_up(self, upstreams: Sequence[UpstreamSettings]) -> None:
         keys = [(upstream.name, upstream.url) for upstream in upstreams if upstream.discover]
-        found = await asyncio.gather(*(self._addresses(*key) for key in keys))
-        self._resolved = dict(zip(keys, found, strict=True))
+        await asyncio.gather(*(self._resolve(*key) for key in keys))
 
-    async def _addresses(self, name: str, url: str) -> list[Address]:
+    async def _resolve(self, name: str, url: str) -> None:
         try:
-            return await addresses_of(name, url)
+            self._resolved[name, url] = await addresses_of(name, url)
         except (OSError, UnicodeError) as error:
             # A DNS outage must not empty the fleet. Replicas that are gone fail their own checks.
             if (name, url) not in self._resolved:
                 log.warning("Waiting for %s: its name does not resolve (%s).", name, error)
-            return self._resolved.get((name, url), [])
+                self._resolved[name, url] = []

@@ -38,7 +38,7 @@ class _Series:
 class Metrics(Collector):
     def __init__(self, snapshot: Callable[[], Status]) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
-        self._registry = CollectorRegistry()
+        self.registry = CollectorRegistry()
         self._series: dict[tuple[str, str], _Series] = {}
         self._queue_wait = self._histogram("queue_wait_seconds", "Wait before a request started.")
         self._first_token = self._histogram(
@@ -48,16 +48,16 @@ class Metrics(Collector):
             "kvgate_count_mismatches",
             "Exact prompt counts that vLLM's usage contradicted.",
             ["model"],
-            registry=self._registry,
+            registry=self.registry,
         )
         self.reloads = Counter(
-            "kvgate_reloads", "Reloads of the settings.", ["result"], registry=self._registry
+            "kvgate_reloads", "Reloads of the settings.", ["result"], registry=self.registry
         )
         for result in ("applied", "refused"):
             self.reloads.labels(result)
-        self._registry.register(self)
-        self._registry.register(Gauges(snapshot))
-        ProcessCollector(registry=self._registry)
+        self.registry.register(self)
+        self.registry.register(Gauges(snapshot))
+        ProcessCollector(registry=self.registry)
 
     def add(self, record: Record) -> None:
         assert record.outcome is not None
@@ -88,7 +88,7 @@ class Metrics(Collector):
         )
 
     def render(self) -> bytes:
-        return generate_latest(self._registry)
+        return generate_latest(self.registry)
 
     def collect(self) -> Iterator[Metric]:
         yield self._family("requests", "Requests that ended.", "outcome", lambda s: s.outcomes)
@@ -108,6 +108,6 @@ class Metrics(Collector):
 
     def _histogram(self, name: str, text: str) -> Callable[[str, str], Histogram]:
         histogram = Histogram(
-            f"kvgate_{name}", text, ["tenant", "model"], buckets=_BUCKETS, registry=self._registry
+            f"kvgate_{name}", text, ["tenant", "model"], buckets=_BUCKETS, registry=self.registry
         )
         return cache(histogram.labels)

@@ -74,6 +74,11 @@ class Replica:
         return self.state is State.UP
 
     @property
+    def arriving(self) -> bool:
+        """Whether it is on its way up: newly added or warming, with nothing against it so far."""
+        return self.state is State.WARMING or (self.problem is None and not self.up)
+
+    @property
     def num_calls(self) -> int:
         return sum(len(engine.calls) for engine in self.engines)
 

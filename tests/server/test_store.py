@@ -1,0 +1,47 @@
+"""Two proxies in front of one vLLM."""
+
+import pytest
+
+from tests.support import behaviours as do
+from tests.support.gate import words
+from tests.support.waiting import until
+from tests.tenancy.redis_server import RedisServer
+
+
+@pytest.fixture
+def store():
+    with RedisServer() as server:
+        yield server
+
+
+async def test_proxies_with_a_store_share_a_quota(store, start_gate, vllm):
+    settings = {"store": {"url": store.url}, "tenant_defaults": {"requests_per_minute": 2}}
+    a, b = await start_gate(vllm, **settings), await start_gate(vllm, **settings)
+    assert [(await gate.chat()).status for gate in (a, b, a, b)] == [200, 200, 429, 429]
+
+
+async def test_proxies_without_a_store_each_grant_the_whole_quota(start_gate, vllm):
+    settings = {"tenant_defaults": {"requests_per_minute": 1}}
+    a, b = await start_gate(vllm, **settings), await start_gate(vllm, **settings)
+    assert [(await gate.chat()).status for gate in (a, b, a, b)] == [200, 200, 429, 429]
+
+
+async def test_proxies_divide_a_cache_until_the_store_goes_down(store, start_vllm, start_gate):
+    vllm = await start_vllm(capacity_tokens=4096, behaviour=do.held())  # its usage stays at 0
+    gates = [await start_gate(vllm, store={"url": store.url}) for _ in range(2)]
+    await until(lambda: [store.client.hlen(key) for key in store.client.keys("*pool*")] == [2])
+    leased_after = store.client.info("commandstats")["cmdstat_evalsha"]["calls"] + 6
+    await until(
+        lambda: store.client.info("commandstats")["cmdstat_evalsha"]["calls"] > leased_after
+    )
+    for index in range(16):
+        gates[index % 2].begin(words(500, f"p{index}-"), stream=True, max_tokens=8)
+    await until(
+        lambda: all(g.proxy.status().models[0].admission.limit == "kv_cache" for g in gates)
+    )
+    assert 6 <= sum(gate.metric("requests_running") for gate in gates) <= 9
+    assert gates[0].metric("store_up") == 1
+
+    store.kill()
+    await until(lambda: len(vllm.calls) >= 12)
+    assert gates[0].metric("store_up") == 0
