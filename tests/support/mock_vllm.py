@@ -25,7 +25,7 @@ def tokens_of(body):
         text = " ".join(str(message.get("content")) for message in body["messages"])
     else:
         text = str(body.get("prompt") or body.get("input") or "")
-    return [zlib.crc32(word.encode()) for word in text.split()]
+    return list(map(zlib.crc32, text.encode().split()))
 
 
 @dataclass
