@@ -35,6 +35,13 @@ def store_url(text: str) -> str:
         example = "redis://:PASSWORD@127.0.0.1:6379/0, with the password percent-encoded"
         if not re.fullmatch(r"/?\d*", _split(text, example=example).path):
             raise ValueError(f"must be a URL such as {example}")
+    if "?" in text:
+        from redis.asyncio.connection import parse_url  # slow to import, and rarely needed
+
+        try:
+            parse_url(text)
+        except ValueError:
+            raise ValueError("has an option after ? with a value of the wrong kind") from None
     return text
 
 
