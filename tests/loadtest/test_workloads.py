@@ -114,7 +114,7 @@ def test_a_trace_can_be_scaled_rounded_and_cut(tmp_path):
         TRACE.encode("utf-16"),
         TRACE.replace("\n", "\r\n"),
         TRACE.replace("\n", "\n \n").strip(),
-        TRACE.replace("600", "600.0").replace("{", '{"note": 1, '),
+        TRACE.replace("600", "600.0").replace("3]", "3.0]").replace("{", '{"note": 1, '),
     ],
     ids=["bom", "utf-16", "crlf", "blank lines", "floats and other keys"],
 )

@@ -42,6 +42,10 @@ class Source(_Model):
     @classmethod
     def of(cls, path: Path) -> Self:
         try:
+            if path.is_fifo():
+                raise InputError(
+                    f"{path}: a pipe cannot be hashed and then read; save it as a file"
+                )
             with path.open("rb") as file:
                 digest = hashlib.file_digest(file, "sha256").hexdigest()
         except OSError as error:

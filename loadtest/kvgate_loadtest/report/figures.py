@@ -60,8 +60,8 @@ def findings(record: Record) -> list[str]:
             f"The load tester itself fell up to {record.max_lag_seconds:.2f} s behind, so "
             "latencies may read high. Give it a core of its own."
         )
-    if record.plan.lengths is Lengths.SEED:
-        found.append("Lengths were set by `seed`, as on the rig and the simulator: not a GPU.")
+    if record.plan.lengths is Lengths.SEED:  # the warm-up proved it, and no real model stops there
+        found.append("These figures come from the rig or the simulator, not from a GPU.")
     return found
 
 

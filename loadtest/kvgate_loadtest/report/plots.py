@@ -76,7 +76,7 @@ def comparisons(runs: Sequence[Run]) -> list[Plot]:
             "Waiting inside vLLM",
             "Queued and preempted sequences. A proxy's own queue is not in this.",
             _TIME,
-            Axis("sequences"),
+            Axis("sequences", include=[5]),
             (_samples(run, lambda sample: sample.num_waiting) for run in runs),
         ),
     ]

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -75,7 +74,7 @@ def _parse_row(row: dict[str, Any], block_tokens: int) -> _Row:
     timestamp_ms = _number(row, "timestamp")
     input_length, output_length = _count(row, "input_length"), _count(row, "output_length")
     hash_ids = row.get("hash_ids")
-    if not isinstance(hash_ids, list) or any(type(item) is not int for item in hash_ids):
+    if not isinstance(hash_ids, list) or not all(map(_is_whole, hash_ids)):
         raise ValueError("`hash_ids` must be a list of integers")
     if not input_length:
         raise ValueError("`input_length` must be at least 1")
@@ -84,7 +83,7 @@ def _parse_row(row: dict[str, Any], block_tokens: int) -> _Row:
             f"{input_length} tokens make {num_blocks} blocks of {block_tokens}, but `hash_ids`"
             f" has {len(hash_ids)}; does the trace use another block size?"
         )
-    return _Row(timestamp_ms, input_length, output_length, hash_ids)
+    return _Row(timestamp_ms, input_length, output_length, [int(item) for item in hash_ids])
 
 
 def _number(row: dict[str, Any], key: str) -> float:
@@ -98,6 +97,11 @@ def _number(row: dict[str, Any], key: str) -> float:
 
 def _count(row: dict[str, Any], key: str) -> int:
     value = _number(row, key)
-    if value != math.floor(value):
+    if not _is_whole(value):
         raise ValueError(f"`{key}` must be a whole number, not {value}")
     return int(value)
+
+
+def _is_whole(value: object) -> bool:
+    """Data frames often write 7 as 7.0."""
+    return type(value) is int or (type(value) is float and value.is_integer())
