@@ -2,12 +2,13 @@ import random
 from array import array
 
 import pytest
-from tokenizers import AddedToken, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers, trainers
 
 from kvgate.counting import encoder as encoder_module
 from kvgate.counting.encoder import Encoder
 from kvgate.counting.pieces import PieceCache
 from kvgate.counting.probes import AWKWARD_TEXTS
+from kvgate.counting.slices import slices
 from tests.counting.tiny import END, START, tiny_backend
 
 CHATS = [f"{START}user\nhello{END}\n{START}assistant\n"]
@@ -50,6 +51,39 @@ def test_ids_equal_the_tokenizers_whichever_fast_paths_are_on(make_backend, has_
         text = "".join(rng.choices([*AWKWARD_TEXTS, *[START, END, "word"] * 3], k=6))
         special = rng.random() < 0.5
         assert encoder.encode(text, add_special_tokens=special) == slow_ids(backend, text, special)
+
+
+def with_merges_across_words():
+    backend = Tokenizer(models.BPE())
+    backend.train_from_iterator(AWKWARD_TEXTS, trainers.BpeTrainer(show_progress=False))
+    return backend
+
+
+@pytest.mark.parametrize(
+    ("make_backend", "is_sliced"),
+    [
+        (tiny_backend, True),
+        (with_first_word_marked, True),
+        (with_merges_across_words, False),
+        (lambda: with_token(AddedToken("hello world", normalized=False)), False),
+    ],
+    ids=["plain", "metaspace", "merges across words", "token with a space"],
+)
+def test_a_huge_text_is_encoded_in_slices_where_that_is_exact(make_backend, is_sliced, monkeypatch):
+    backend = make_backend()
+    encoder = Encoder(backend, AWKWARD_TEXTS, chats=[])
+    sizes = []
+
+    def recording_slices(*arguments):
+        for text in slices(*arguments):
+            sizes.append(len(text))
+            yield text
+
+    monkeypatch.setattr(encoder_module, "slices", recording_slices)
+    monkeypatch.setattr(encoder_module, "SLICE_CHARS", 500)
+    text = "hello world, one of the things. " * 300
+    assert encoder.encode(text, add_special_tokens=False) == slow_ids(backend, text)
+    assert (0 < max(sizes, default=0) < 550) is is_sliced
 
 
 def test_a_fast_encoder_that_is_wrong_once_is_not_used(monkeypatch):

@@ -2,11 +2,14 @@
 
 import logging
 import os
+import re
 from array import array
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from kvgate.counting.pieces import PieceCache, choose_marker
+from kvgate.counting.slices import SLICE_CHARS, slice_rules, slices
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +38,11 @@ class Encoder:
             trial = PieceCache(marker)
             if _agrees(lambda text: trial.encode(text, self._encode_slowly), expected):
                 self._pieces = PieceCache(marker)
+        self._slice_rule: re.Pattern[str] | None = None
+        for rule in slice_rules(added):
+            if _agrees(partial(_in_slices, self._encode_slowly, rule, 1), expected):
+                self._slice_rule = rule
+                break
         fast = _load_fastokens(backend)
         self._fast = fast if fast is not None and _agrees(fast, expected) else None
 
@@ -50,6 +58,8 @@ class Encoder:
     def encode(self, text: str, *, add_special_tokens: bool, fast_only: bool = False) -> bytes:
         """With `fast_only`, raises instead of falling back to the slow tokenizer."""
         encode = self._fast if fast_only and self._fast is not None else self._encode_surely
+        if len(text) > SLICE_CHARS and self._slice_rule is not None:
+            encode = partial(_in_slices, encode, self._slice_rule, SLICE_CHARS)
         ids = encode(text) if self._pieces is None else self._pieces.encode(text, encode)
         return self._prefix + ids + self._suffix if add_special_tokens else ids
 
@@ -65,6 +75,10 @@ class Encoder:
         # Unlike `encode`, the batch call releases the GIL.
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=False)
         return array("I", encoding.ids).tobytes()
+
+
+def _in_slices(encode: Encode, rule: re.Pattern[str], size: int, text: str) -> bytes:
+    return b"".join(map(encode, slices(text, rule, size)))
 
 
 def _special_tokens(backend: Any) -> tuple[bytes, bytes]:

@@ -8,6 +8,7 @@ AWKWARD_TEXTS = (
     "",
     " ",
     "word",
+    "One of the things, in the end, is that it was in New York. See example.com, e.g. a.b,c.",
     " Leading, and trailing  ",
     "\n\nIt's 1234567.89 o'clock; THEY'LL say  3 \t things!\r\n\r\n",
     "def f(x):\n\tif x <= 0x1F:\n        return {'a': [1, 22, 333]}  # note\n",
