@@ -45,6 +45,13 @@ async def test_each_model_goes_to_its_own_replicas(start_vllm, start_gate):
         assert "a, b" in reply.message
 
 
+async def test_a_configured_model_whose_replica_is_late_is_worth_a_retry(start_vllm, start_gate):
+    early, late = await start_vllm(), await start_vllm(names=("b",))
+    await late.kill()
+    gate = await start_gate(early, late, models={"b": {}}, wait=False)
+    assert [(await gate.chat(model=name)).status for name in "mbc"] == [200, 503, 404]
+
+
 async def test_a_tenant_sees_only_its_own_models(start_vllm, start_gate):
     a = await start_vllm(names=("a", "a2"), adapters=("tuned",))
     gate = await start_gate(a, await start_vllm(names=("b",)), tenant_defaults={"models": ["a2"]})

@@ -55,6 +55,22 @@ async def test_without_tenants_a_protected_vllm_stays_protected(start_gate, prot
     assert (await gate.chat(headers={"x-api-key": "sk-vllm"})).status == 200
 
 
+async def test_a_request_that_came_before_vllm_needs_its_key_too(start_gate, protected):
+    await protected.kill()
+    gate = await start_gate({"url": protected.url, "api_key": "sk-vllm"}, wait=False)
+    body = b'{"prompt": "a"}'
+    head = (
+        b"POST /tokenize HTTP/1.1\r\nHost: x\r\nExpect: 100-continue\r\nContent-Length: %d\r\n\r\n"
+    )
+    reader, writer = await gate.raw(head % len(body))
+    await reader.readuntil(b"\r\n\r\n")
+    await protected.start()
+    await gate.all_up()
+    writer.write(body)
+    assert b" 401 " in await reader.readline()
+    writer.close()
+
+
 async def test_a_checked_key_is_remembered_for_a_time(start_gate, protected, monkeypatch):
     gate = await start_gate({"url": protected.url, "api_key": "sk-vllm"})
     num_lookups = protected.count("/v1/models")

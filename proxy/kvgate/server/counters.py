@@ -79,6 +79,5 @@ class Counters:
             except Refusal as error:
                 if error.outcome is not Outcome.UPSTREAM_UNAVAILABLE:
                     raise
-                replica.suspect()
                 refusal = error
         raise refusal

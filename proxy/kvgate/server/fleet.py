@@ -87,15 +87,19 @@ class Fleet:
             self.changed()
         else:
             self._update_members()
-        for model in self.catalog.bases:
-            if self.counters.get(model):
-                self._spawn(self.counters.open(model, settings))
 
     async def refresh_models(self) -> None:
         """Look for new adapters now. Callers share one look-up, so vLLM sees only a few."""
         if self._refresh is None or self._refresh.done():
             self._refresh = self._spawn(self._refresh_models())
         await asyncio.wait([self._refresh], timeout=_REFRESH_WAIT_SECONDS)
+
+    def expects(self, name: str | None) -> bool:
+        """Whether the settings name this model, and a replica not yet reached may have it."""
+        named = any(name in (key, *model.aliases) for key, model in self._settings.models.items())
+        return (
+            named and name not in self.catalog.targets and not all(r.facts for r in self.replicas)
+        )
 
     def can_serve(self, target: Target) -> bool:
         return target.reachable and self.counters.get(target.model) is not None
@@ -187,6 +191,8 @@ class Fleet:
             replica.client.api_key = key.get_secret_value() if key else None
             self.replicas[replica] = upstream
         self.changed()
+        for model in filter(self.counters.get, self.catalog.bases):  # its window may have changed
+            self._spawn(self.counters.open(model, self._settings))
 
     def _add(self, address: Address) -> Replica:
         seconds = self._settings.timeouts.connect_seconds

@@ -7,7 +7,7 @@ import time
 import orjson
 from aiohttp import web
 
-from kvgate.api import Api, Demand, StreamReader, error_event, parse_request, upstream_body
+from kvgate.api import Demand, StreamReader, error_event, upstream_body
 from kvgate.outcome import Outcome, Refusal
 from kvgate.server import incoming
 from kvgate.server.catalog import Target
@@ -65,8 +65,8 @@ class Gateway:
             return await self._shadow.forward(exchange, api, tenant, raw)
 
         self._quotas.check(tenant)
-        demand = await self._read(exchange, api)
-        target = await find_target(exchange, tenant, demand.model, self._fleet)
+        demand = await incoming.demand_of(exchange, api, await incoming.read_body(exchange))
+        target = await self._find(exchange, tenant, demand.model)
         if not api.uses_engine:
             return await self._ask_directly(exchange, tenant, demand, target)
         self._dispatcher.admission.check_room(tenant.name, target.model, demand.num_bytes)
@@ -116,11 +116,11 @@ class Gateway:
         exchange.end(refusal.outcome)
         return exchange.stream, error_event(exchange.api, refusal)
 
-    async def _read(self, exchange: Exchange, api: Api) -> Demand:
-        incoming.check_encoding(exchange.http.headers)
-        demand = parse_request(api, await incoming.read_body(exchange), exchange.config.fields)
-        exchange.record.stream = demand.stream
-        return demand
+    async def _find(self, exchange: Exchange, tenant: Tenant, name: str | None) -> Target:
+        target = await find_target(exchange, tenant, name, self._fleet)
+        # vLLM may have turned out to want a key only since the request arrived.
+        await self._identity.check_with_vllm(exchange)
+        return target
 
     async def _ask_directly(
         self, exchange: Exchange, tenant: Tenant, demand: Demand, target: Target
@@ -137,7 +137,7 @@ class Gateway:
 
     async def _list_models(self, exchange: Exchange, tenant: Tenant) -> web.Response:
         if name := exchange.http.path.removeprefix(incoming.MODELS_PATH)[1:]:
-            await find_target(exchange, tenant, name, self._fleet)
+            await self._find(exchange, tenant, name)
             reply = self._fleet.catalog.card(name, self._created)
         elif (catalog := self._fleet.catalog).targets:
             cards = [catalog.card(name, self._created) for name in catalog.names_for(tenant)]

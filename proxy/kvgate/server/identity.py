@@ -24,15 +24,16 @@ class Identity:
         self._checks: dict[bytes, asyncio.Task[Refusal | None]] = {}
 
     async def authenticate(self, exchange: Exchange) -> Tenant:
-        keyring, headers = exchange.config.keyring, exchange.http.headers
-        tenant = keyring.identify(headers)
-        if keyring.open and self._fleet.protected:
-            await self._check(client_key(headers))
+        tenant = exchange.config.keyring.identify(exchange.http.headers)
+        await self.check_with_vllm(exchange)
         exchange.tenant = tenant
         exchange.record.tenant = tenant.name
         return tenant
 
-    async def _check(self, key: str | None) -> None:
+    async def check_with_vllm(self, exchange: Exchange) -> None:
+        if not (self._fleet.protected and exchange.config.keyring.open):
+            return
+        key = client_key(exchange.http.headers)
         if not key or not is_plain(key):
             raise _bad_key()
         digest = hashlib.sha256(key.encode()).digest()

@@ -1,17 +1,22 @@
 """Reads a client's request: its route, its body and the headers that matter."""
 
+import asyncio
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 from aiohttp import HttpVersion11, web
 from aiohttp.http import HttpProcessingError
 
-from kvgate.api import Api
+from kvgate.api import Api, Demand, parse_request
 from kvgate.outcome import Outcome, Refusal
 from kvgate.server.exchange import Awaiting, ClientGone, Exchange
 
+T = TypeVar("T")
+
 MODELS_PATH = "/v1/models"
 
+_LARGE_BYTES = 1 << 20
 _APIS = {api.value: api for api in Api}
 _FORWARDED = frozenset({"accept", "baggage", "traceparent", "tracestate", "user-agent"})
 # What a shadow request leaves behind: its key, and the headers that belong to one hop.
@@ -75,6 +80,22 @@ async def read_body(exchange: Exchange) -> bytes:
     return b"".join(chunks)
 
 
+async def parse(parser: Callable[[bytes], T], raw: bytes) -> T:
+    """A large body is parsed in a thread, or every stream would wait for it."""
+    return await asyncio.to_thread(parser, raw) if len(raw) > _LARGE_BYTES else parser(raw)
+
+
+async def demand_of(exchange: Exchange, api: Api, raw: bytes) -> Demand:
+    if exchange.http.headers.get("Content-Encoding", "").lower() not in ("", "identity"):
+        raise Refusal(
+            Outcome.INVALID_REQUEST,
+            "Compressed request bodies are not accepted. Send JSON with no Content-Encoding.",
+        )
+    demand = await parse(lambda raw: parse_request(api, raw, exchange.config.fields), raw)
+    exchange.record.stream = demand.stream
+    return demand
+
+
 def _invite_body(http: web.BaseRequest) -> None:
     if http.version >= HttpVersion11 and http.transport is not None:
         http.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
@@ -83,14 +104,6 @@ def _invite_body(http: web.BaseRequest) -> None:
 def _check_size(num_bytes: int, max_bytes: int) -> None:
     if num_bytes > max_bytes:
         raise Refusal(Outcome.BODY_TOO_LARGE, f"A request body can be at most {max_bytes} bytes.")
-
-
-def check_encoding(headers: Mapping[str, str]) -> None:
-    if headers.get("Content-Encoding", "").lower() not in ("", "identity"):
-        raise Refusal(
-            Outcome.INVALID_REQUEST,
-            "Compressed request bodies are not accepted. Send JSON with no Content-Encoding.",
-        )
 
 
 def client_wait_seconds(headers: Mapping[str, str]) -> float | None:

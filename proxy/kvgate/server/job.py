@@ -45,7 +45,8 @@ async def find_target(exchange: Exchange, tenant: Tenant, name: str | None, flee
     if target is None or not fleet.can_serve(target):
         target = await _look_again(exchange, tenant, name, fleet)
     if target is None:
-        raise unavailable(fleet) if fleet.problem else _not_found(name, tenant, fleet)
+        may_come = fleet.problem or fleet.expects(name)
+        raise unavailable(fleet) if may_come else _not_found(name, tenant, fleet)
     exchange.record.model, exchange.record.adapter = target.model, target.adapter
     return target
 

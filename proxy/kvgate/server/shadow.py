@@ -6,7 +6,7 @@ import logging
 from aiohttp import web
 
 from kvgate.admission import Priority
-from kvgate.api import Api, Demand, StreamReader, parse_request
+from kvgate.api import Api, Demand, StreamReader
 from kvgate.api.codec import dump_body, load_body
 from kvgate.outcome import Outcome, Refusal
 from kvgate.server.catalog import pools_of
@@ -14,7 +14,7 @@ from kvgate.server.dispatcher import Dispatcher
 from kvgate.server.exchange import Exchange
 from kvgate.server.fleet import Fleet
 from kvgate.server.forwarder import Forwarder, least_busy
-from kvgate.server.incoming import check_encoding, shadow_headers
+from kvgate.server.incoming import demand_of, parse, shadow_headers
 from kvgate.server.job import Job, find_target, make_job, unavailable
 from kvgate.server.reservation import Reservation, charge_request_only
 from kvgate.settings import Tenant
@@ -37,7 +37,7 @@ class Shadow:
         self, exchange: Exchange, api: Api, tenant: Tenant, raw: bytes
     ) -> web.StreamResponse:
         exchange.record.shadow = True
-        replicas, body = self._route(exchange, raw)
+        replicas, body = await self._route(exchange, raw)
         if not replicas:
             raise unavailable(self._fleet)
         ended = asyncio.Event()
@@ -51,11 +51,11 @@ class Shadow:
         finally:
             ended.set()
 
-    def _route(self, exchange: Exchange, raw: bytes) -> tuple[list[Replica], bytes]:
+    async def _route(self, exchange: Exchange, raw: bytes) -> tuple[list[Replica], bytes]:
         """The replicas to choose from, and the body. Any replica can refuse what we cannot read."""
         everyone = list(self._fleet.replicas)
         try:
-            body = load_body(raw)
+            body = await parse(load_body, raw)
         except Refusal:
             return everyone, raw
         exchange.record.stream = body.get("stream") is True
@@ -80,9 +80,8 @@ class Shadow:
     ) -> None:
         try:
             await asyncio.sleep(0)  # let the request leave first
-            check_encoding(exchange.http.headers)
             self._quotas.check(tenant)
-            demand = parse_request(api, raw, exchange.config.fields)
+            demand = await demand_of(exchange, api, raw)
             target = await find_target(exchange, tenant, demand.model, self._fleet)
             if not api.uses_engine:
                 await charge_request_only(self._quotas, tenant, max_wait_seconds=0)

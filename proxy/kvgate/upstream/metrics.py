@@ -47,7 +47,7 @@ class Scrape:
 def parse_metrics(page: bytes) -> Scrape:
     """A series that is missing or unreadable is unknown, never 0."""
     engines: dict[int, dict[bytes, float]] = {}
-    cache_config: Mapping[str, str] = {}
+    configs: list[bytes] = []
     labels_engines = asleep = False
     started_at = None
     for name, labels, text in _WANTED.findall(b"\n" + page):
@@ -61,10 +61,12 @@ def parse_metrics(page: bytes) -> Scrape:
         labels_engines |= engine is not None
         engines.setdefault(int(engine[1]) if engine else 0, {})[name] = value
         if name == b"vllm:cache_config_info":
-            cache_config = _cache_config(labels)
+            configs.append(labels)
         elif name == b"vllm:engine_sleep_state" and b'sleep_state="awake"' in labels:
             asleep |= value == 0
     readings = {rank: _reading(engines[rank]) for rank in sorted(engines)}
+    # Line order varies with several API servers, and a changed choice would read as a restart.
+    cache_config = _cache_config(min(configs)) if configs else {}
     return Scrape(readings, cache_config, labels_engines, asleep, started_at)
 
 

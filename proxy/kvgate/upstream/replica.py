@@ -242,7 +242,8 @@ class Replica:
         if len(scrape.readings) > len(known.readings) or (
             scrape.cache_config and not known.cache_config
         ):
-            self._adopt(replace(self.facts, scrape=scrape))  # its metrics have come late
+            log.info("%s: its metrics have appeared.", self.name)
+            self._adopt(replace(self.facts, scrape=scrape))
         self._scrape, self.scraped_at = scrape, now
         for engine in self.engines:
             if reading := scrape.readings.get(engine.rank):
