@@ -15,14 +15,20 @@ class Replica:
         self._clock = clock
         self._deliver = deliver
         self._stepping = False
+        self._inbox: dict[Hashable, tuple[bytes, int]] = {}
         self._stats = self.engine.stats()
 
     def add(self, request_id: Hashable, prompt: bytes, num_output_tokens: int) -> None:
-        self.engine.add(request_id, prompt, num_output_tokens)
+        """As in vLLM, the scheduler sees a request only between two steps."""
+        self._inbox[request_id] = (prompt, num_output_tokens)
         if not self._stepping:
             self._step()
 
-    def reading(self) -> Reading:
+    def abort(self, request_id: Hashable) -> None:
+        self._inbox.pop(request_id, None)
+        self.engine.abort(request_id)
+
+    def reading(self, round_trip_seconds: float) -> Reading:
         """As in vLLM, the gauges are those of the last finished step."""
         stats = self._stats
         return Reading(
@@ -32,9 +38,13 @@ class Replica:
             preemptions_total=stats.preemptions_total,
             generation_tokens_total=stats.generation_tokens_total,
             prompt_tokens_total=stats.prompt_tokens_total,
+            round_trip_seconds=round_trip_seconds,
         )
 
     def _step(self) -> None:
+        for request_id, (prompt, num_output_tokens) in self._inbox.items():
+            self.engine.add(request_id, prompt, num_output_tokens)
+        self._inbox.clear()
         self._stepping = self.engine.has_work
         if self._stepping:
             self._clock.after(self.engine.schedule(), self._complete)

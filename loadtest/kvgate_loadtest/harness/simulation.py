@@ -30,9 +30,7 @@ TENANTS = (
     TenantPolicy("batch", Priority.BATCH, max_wait_seconds=540, standing_wait_seconds=540),
 )
 
-# From the proxy into vLLM's scheduler: HTTP, and vLLM's own tokenizing.
-TRANSIT_SECONDS = 0.004
-TRANSIT_SECONDS_PER_TOKEN = 3e-6
+TOKENIZE_SECONDS_PER_TOKEN = 3e-6  # vLLM's own, before its scheduler sees a request
 
 # A chat template's tokens, in about the usual numbers.
 _DEFAULT_SYSTEM, _USER, _ASSISTANT = b"syst" * 21, b"user" * 4, b"asst" * 5
@@ -46,6 +44,8 @@ class Setup:
     stream: bool = True
     retries: int = 0
     metrics: bool = True
+    network_seconds: float = 0.005  # a round trip; scrapes take it too
+    frontend_seconds: float = 0.002  # on average, between vLLM's HTTP server and its scheduler
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,7 +137,9 @@ class _Simulation:
                 request = attempt.request
                 attempt.replica.add(request, request.prompts[0], min(length, request.max_tokens))
 
-        self._clock.after(TRANSIT_SECONDS + TRANSIT_SECONDS_PER_TOKEN * attempt.result.size, arrive)
+        seconds = self._setup.network_seconds + TOKENIZE_SECONDS_PER_TOKEN * attempt.result.size
+        seconds += self._setup.frontend_seconds * self._jitter.uniform(0, 2)
+        self._clock.after(seconds, arrive)
 
     def _deliver(self, outputs: list[Output]) -> None:
         now, stream, eventful = self._clock.now, self._setup.stream, False
@@ -169,7 +171,7 @@ class _Simulation:
         attempt = self._attempts.get(request)
         if attempt and attempt.last_token_at is None:
             if attempt.replica:
-                attempt.replica.engine.abort(request)
+                attempt.replica.abort(request)
             self._end(attempt, Status.GAVE_UP)
             self._poll()
 
@@ -212,6 +214,7 @@ class _Simulation:
             self._poll()
 
     def _scrape(self, gate: Admission, name: str) -> None:
-        gate.observe(name, self._replicas[name].reading(), self._clock.now)
+        reading = self._replicas[name].reading(self._setup.network_seconds)
+        gate.observe(name, reading, self._clock.now)
         self._poll()
         self._clock.after(gate.scrape_interval_seconds(name), partial(self._scrape, gate, name))

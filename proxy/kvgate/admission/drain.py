@@ -5,6 +5,9 @@ import math
 from kvgate.admission.model import TenantPolicy
 
 MIN_MEMORY_SECONDS = 2.0
+OWN = 0.5
+MEMORY_WAITS = 1
+AIM = 0.9
 # A rate is believed once the queue has been in use for this share of the memory.
 EVIDENCE_SHARE = 0.25
 # A queue stands if it is over the standing wait, and no shorter after this share of that wait.
@@ -41,21 +44,24 @@ class Drain:
         if not self._num_waiting:
             self.standing, self._over = False, None
 
-    def wait_seconds(self, now: float) -> float:
+    def wait_seconds(self, now: float, cost: int | None = None) -> float:
         if not self.backlog_cost:
             return 0.0
         self._age(now)
         # One more request may be about to start, which keeps a stalled queue's wait finite.
         typical_cost = self.backlog_cost / self._num_waiting
         served_cost = self._served_cost + typical_cost
-        return (self.backlog_cost + typical_cost) * self._busy_seconds / served_cost
+        own_cost = typical_cost if cost is None else OWN * cost + (1 - OWN) * typical_cost
+        return (self.backlog_cost + own_cost) * self._busy_seconds / served_cost
 
     def allowed_seconds(self, policy: TenantPolicy, now: float) -> float:
         """The longest predicted wait with which a newcomer is let in."""
-        target = policy.standing_wait_seconds
-        self._memory_seconds = max(MIN_MEMORY_SECONDS, min(target, policy.max_wait_seconds))
+        target = AIM * policy.standing_wait_seconds
+        self._memory_seconds = MEMORY_WAITS * max(
+            MIN_MEMORY_SECONDS, min(target, policy.max_wait_seconds)
+        )
         wait = self.wait_seconds(now)
-        if self._busy_seconds < EVIDENCE_SHARE * self._memory_seconds:
+        if self._busy_seconds < EVIDENCE_SHARE * self._memory_seconds / MEMORY_WAITS:
             return math.inf
         if wait <= target:
             self._over = None

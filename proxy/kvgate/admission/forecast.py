@@ -15,7 +15,9 @@ from kvgate.admission.lengths import AnswerLengths, Floats
 _HORIZONS: Floats = np.concatenate(([0.0], np.geomspace(4, 2**18, 44)))
 _PREVIOUS: Floats = np.concatenate(([-1.0], _HORIZONS[:-1]))
 
-SAFETY_SIGMAS = 2.0
+# An overflow among short answers clears in a few steps; one among long answers stalls a stream for
+# seconds. So the margin, in standard deviations, grows with the horizon.
+SAFETY_SIGMAS: Floats = np.interp(_HORIZONS, (16, 256), (1.0, 2.0))
 # A peak that a request is unlikely to see is no reason to hold it.
 MIN_SURVIVAL = 0.05
 

@@ -1,7 +1,7 @@
 """The blocks that our running requests hold on one engine, now and at their peak."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 
 from kvgate.admission.forecast import Forecast, Shape, draw_curves
 from kvgate.admission.model import TOKEN_BYTES, PoolSpec, Request
@@ -16,7 +16,6 @@ class Ledger:
         self.tree = PrefixTree(spec.block_size)
         self.runs: dict[Request, Run] = {}
         self.num_sequences = 0
-        self.num_runs_by_tenant: Counter[str] = Counter()
         self._block_size = spec.block_size
         self._prefix_caching = spec.prefix_caching
         self._private_tokens = 0
@@ -76,7 +75,6 @@ class Ledger:
         self._undrawn[run] = None
         self._most_private_tokens += self._private(run, request.max_tokens)
         self.num_sequences += request.num_sequences
-        self.num_runs_by_tenant[request.tenant] += 1
         return run
 
     def advance(self, run: Run, generated_tokens: float) -> None:
@@ -98,7 +96,6 @@ class Ledger:
         self._private_tokens -= run.private_tokens
         self._most_private_tokens -= self._private(run, request.max_tokens)
         self.num_sequences -= request.num_sequences
-        self.num_runs_by_tenant[request.tenant] -= 1
         idle_tokens = 0
         for leaf, tail in zip(run.leaves, run.tail_tokens, strict=False):
             full_blocks = int(tail + run.generated_tokens) // self._block_size * request.n

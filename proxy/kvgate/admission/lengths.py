@@ -17,10 +17,14 @@ _STARTS, _WIDTHS = _EDGES[:-1], np.diff(_EDGES)
 
 # The prior is log-normal and worth one answer. It errs long: short answers correct it within
 # seconds, while long ones show themselves only when the cache is already overcommitted.
-PRIOR_MEDIAN_TOKENS = 1500
+PRIOR_MEDIAN_TOKENS = 1024
 PRIOR_SIGMA = 0.8
 # Evidence fades by 1/e over this many starts and ends, so that a change of workload shows.
 MEMORY_EVENTS = 200
+# When far fewer answers end than expected, the workload has changed, and most evidence is dropped.
+SURPRISE_SIGMAS = 2.5
+SURPRISE_MEMORY_EVENTS = 40
+KEPT_AFTER_SURPRISE = 0.2
 
 
 def _prior_ends() -> Floats:
@@ -34,8 +38,10 @@ _PRIOR_ENDS = _prior_ends()
 
 class AnswerLengths:
     def __init__(self) -> None:
-        self._tokens = np.zeros_like(_WIDTHS)
+        self._reached = np.zeros_like(_WIDTHS)
         self._ends = np.zeros_like(_WIDTHS)
+        self._end_chances = _PRIOR_ENDS
+        self._expected_ends = self._missing_ends = 0.0
         self._hazard = np.zeros_like(_EDGES)  # cumulative, at each edge
         self._median_tokens = 0.0
         self._num_events = 0.0
@@ -61,20 +67,15 @@ class AnswerLengths:
 
     def update(self) -> None:
         num_events = self._num_starts + len(self._lengths)
+        reached, ends = self._take_reports()
         kept = math.exp(-num_events / MEMORY_EVENTS)
+        if self._is_surprised(float(reached @ self._end_chances), ends.sum(), num_events):
+            kept *= KEPT_AFTER_SURPRISE
         self._num_events = self._num_events * kept + num_events
-        self._tokens *= kept
-        self._ends *= kept
-        if self._spans:
-            inside = np.clip(np.array(self._spans)[:, :, None] - _STARTS, 0, _WIDTHS).sum(axis=0)
-            self._tokens = np.maximum(self._tokens + inside[1] - inside[0], 0)
-        if self._lengths:
-            ranges = np.searchsorted(_EDGES[1:-1], self._lengths)
-            np.add.at(self._ends, ranges, 1)
-            np.add.at(self._tokens, ranges, _EDGES[ranges + 1] - self._lengths)
-        self._spans, self._lengths, self._num_starts = [], [], 0
-        num_reached = np.maximum(self._tokens / _WIDTHS, self._ends)
-        self._hazard[1:] = -np.cumsum(np.log1p(-(self._ends + _PRIOR_ENDS) / (num_reached + 1)))
+        self._ends = self._ends * kept + ends
+        self._reached = np.maximum(self._reached * kept + reached, self._ends)
+        self._end_chances = (self._ends + _PRIOR_ENDS) / (self._reached + 1)
+        self._hazard[1:] = -np.cumsum(np.log1p(-self._end_chances))
         self._median_tokens = float(np.interp(math.log(2), self._hazard, _EDGES))
 
     def typical_tokens(self, max_tokens: int) -> int:
@@ -84,3 +85,25 @@ class AnswerLengths:
         """The chance that answers this far along (a column) outlast each horizon (a row)."""
         so_far = np.interp(generated, _EDGES, self._hazard)
         return np.exp(so_far - np.interp(generated + horizons, _EDGES, self._hazard))
+
+    def _take_reports(self) -> tuple[Floats, Floats]:
+        """For each range: the answers that have reached it, and ended in it, since last time."""
+        tokens, ends = np.zeros_like(_WIDTHS), np.zeros_like(_WIDTHS)
+        if self._spans:
+            inside = np.clip(np.array(self._spans)[:, :, None] - _STARTS, 0, _WIDTHS).sum(axis=0)
+            tokens += inside[1] - inside[0]
+        if self._lengths:
+            ranges = np.searchsorted(_EDGES[1:-1], self._lengths)
+            np.add.at(ends, ranges, 1)
+            np.add.at(tokens, ranges, _EDGES[ranges + 1] - self._lengths)
+        self._spans, self._lengths, self._num_starts = [], [], 0
+        return tokens / _WIDTHS, ends
+
+    def _is_surprised(self, expected_ends: float, num_ends: float, num_events: int) -> bool:
+        kept = math.exp(-num_events / SURPRISE_MEMORY_EVENTS)
+        self._expected_ends = max(0.0, self._expected_ends * kept + expected_ends)
+        self._missing_ends = max(0.0, self._missing_ends * kept + expected_ends - num_ends)
+        if self._missing_ends <= SURPRISE_SIGMAS * math.sqrt(self._expected_ends + 1):
+            return False
+        self._expected_ends = self._missing_ends = 0.0
+        return True

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from kvgate.admission.correction import Correction
 from kvgate.admission.ledger import Ledger
 from kvgate.admission.model import Limit, PoolSpec, PoolStatus, Reading, Usage
+from kvgate.admission.pacing import PrefillWindow
 from kvgate.admission.prefix_tree import Match
 from kvgate.admission.seats import Seat, Seats
 from kvgate.admission.speed import PrefillClock, StepClock
@@ -13,9 +14,6 @@ from kvgate.admission.ticket import Run, Ticket
 
 PROGRESS_SECONDS = 0.1  # how old the answers' progress may be when a decision uses it
 BUSY_REST_SECONDS = 0.25
-# The prefill backlog covers the time that we take to hear of a step, and then to refill.
-MIN_BACKLOG_SECONDS = 0.1
-BACKLOG_STEPS = 2.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +21,7 @@ class Claims:
     """Room that a request must leave to others."""
 
     interactive_share: float = 0.0
-    seated_tokens: float = 0.0
+    seated_tokens: int = 0
 
 
 class Pool:
@@ -37,6 +35,7 @@ class Pool:
         self.prefill = PrefillClock()
         self.last_started_at = -math.inf
         self._steps = StepClock()
+        self._window = PrefillWindow(self._steps)
         self._correction = Correction()
         self._advanced_at = -math.inf
         self._rests_until = -math.inf
@@ -69,40 +68,23 @@ class Pool:
 
     def limit(self, ticket: Ticket, match: Match, claims: Claims, now: float) -> Limit:
         """What keeps this request from starting here now."""
-        if now < self._rests_until:
-            return Limit.SEQUENCES
-        foreign_tokens = self._correction.foreign_tokens(now)
-        if not self.ledger.runs and not foreign_tokens:
-            return Limit.NOTHING
-        if self.ledger.runs and not self._has_slots(ticket):
-            return Limit.SEQUENCES
-        if self._is_fed(ticket, now):
-            return Limit.PREFILL
-        if not self.capacity_tokens:
-            return Limit.NOTHING
-        own_tokens = min(self.capacity_tokens - foreign_tokens, self.capacity_tokens * self.share)
-        if not self.ledger.runs:  # its own answer has nobody of ours to preempt
-            fits = self.ledger.new_tokens(ticket, match) <= self.capacity_tokens - foreign_tokens
-            return Limit.NOTHING if fits else Limit.KV_CACHE
-        room = own_tokens * (1 - self._correction.headroom - claims.interactive_share)
-        if self.ledger.worst_case_tokens(ticket, match) + claims.seated_tokens <= room:
-            return Limit.NOTHING
-        if now - self._advanced_at >= PROGRESS_SECONDS:
-            self._advance(now)
-        peak_tokens = self.ledger.peak_tokens(ticket, match)
-        if peak_tokens > room:
-            return Limit.KV_CACHE
-        return Limit.CONVERSATIONS if peak_tokens + claims.seated_tokens > room else Limit.NOTHING
+        limit = self._limit(ticket, match, claims, now)
+        self._window.decided(limit)
+        return limit
 
     def hungry_at(self, now: float) -> float:
         """When the prefill backlog will have room."""
-        return now + self.prefill.backlog_seconds(now) - self._backlog_window_seconds()
+        return (
+            now
+            + self.prefill.backlog_seconds(now)
+            - self._window.seconds(pressed=self.is_half_full(now))
+        )
 
     def start(self, ticket: Ticket, now: float) -> None:
         run = self.ledger.open(ticket, now)
         run.first_step = self._steps.steps(now)
         uncached_tokens = ticket.num_prompt_tokens - ticket.num_cached_tokens
-        self.prefill.sent(run, uncached_tokens, now, self._backlog_window_seconds())
+        self.prefill.sent(run, uncached_tokens, now, self._steps.decode_seconds)
         if not ticket.request.forced_output and ticket.request.max_tokens:
             ticket.profile.lengths.started()
         self.last_started_at = now
@@ -145,6 +127,7 @@ class Pool:
         if (prompts := correction.increase("prompt_tokens_total", reading, now)) is not None:
             for run in self.prefill.counted(prompts, now, seconds):
                 run.first_step = self._steps.steps(now) - (steps or 0) / 2
+        self._window.observe(reading, steps, seconds)
         self._advance(now)
         observed_tokens = round((reading.kv_usage or 0) * self.capacity_tokens)
         foreign_tokens = observed_tokens - self._most_reserved_tokens
@@ -168,6 +151,32 @@ class Pool:
             seconds_per_output_token=self.seconds_per_token,
         )
 
+    def _limit(self, ticket: Ticket, match: Match, claims: Claims, now: float) -> Limit:
+        if now < self._rests_until:
+            return Limit.SEQUENCES
+        foreign_tokens = self._correction.foreign_tokens(now)
+        if not self.ledger.runs and not foreign_tokens:
+            return Limit.NOTHING
+        if self.ledger.runs and not self._has_slots(ticket):
+            return Limit.SEQUENCES
+        if self._is_fed(ticket, now):
+            return Limit.PREFILL
+        if not self.capacity_tokens:
+            return Limit.NOTHING
+        own_tokens = min(self.capacity_tokens - foreign_tokens, self.capacity_tokens * self.share)
+        if not self.ledger.runs:  # its own answer has nobody of ours to preempt
+            fits = self.ledger.new_tokens(ticket, match) <= self.capacity_tokens - foreign_tokens
+            return Limit.NOTHING if fits else Limit.KV_CACHE
+        room = own_tokens * (1 - self._correction.headroom - claims.interactive_share)
+        if self.ledger.worst_case_tokens(ticket, match) + claims.seated_tokens <= room:
+            return Limit.NOTHING
+        if now - self._advanced_at >= PROGRESS_SECONDS:
+            self._advance(now)
+        peak_tokens = self.ledger.peak_tokens(ticket, match)
+        if peak_tokens > room:
+            return Limit.KV_CACHE
+        return Limit.CONVERSATIONS if peak_tokens + claims.seated_tokens > room else Limit.NOTHING
+
     def _has_slots(self, ticket: Ticket) -> bool:
         cap = self.spec.max_num_seqs
         if cap is None and (learned := self._correction.max_num_seqs):
@@ -175,13 +184,10 @@ class Pool:
         wanted = self.ledger.num_sequences + ticket.request.num_sequences
         return cap is None or wanted <= math.ceil(cap * self.share)
 
-    def _backlog_window_seconds(self) -> float:
-        return max(MIN_BACKLOG_SECONDS, BACKLOG_STEPS * self.seconds_per_token)
-
     def _is_fed(self, ticket: Ticket, now: float) -> bool:
         if self._correction.foreign_waiting(now) and self.prefill.num_pending_sequences:
             return True  # vLLM has a queue already: keep one place in it, no more
-        window = self._backlog_window_seconds()
+        window = self._window.seconds(pressed=self.is_half_full(now))
         if self.prefill.backlog_seconds(now) < window:
             return False
         return ticket.rank > 0 or self.prefill.pending_seconds(ticket.rank) >= window

@@ -57,13 +57,14 @@ class Scheduler:
         deadline = now + min(policy.max_wait_seconds, asked)
         sizes = request.num_prompt_tokens, lane.profile.forecast_output_tokens(request)
         ticket = Ticket(request, lane.profile, next(self._numbers), now, deadline, *sizes)
+        matches = self._selection(now).look_up(ticket)
         if not request.shadow:
             self._check_size(ticket)
             allowed = lane.drain.allowed_seconds(policy, now)
-            wait = lane.drain.wait_seconds(now)
+            wait = lane.drain.wait_seconds(now, ticket.cost)
             if allowed < math.inf and wait > min(allowed, asked):
                 raise refusals.wait_too_long(policy, wait, min(allowed, asked))
-        for pool, match in self._selection(now).look_up(ticket).items():
+        for pool, match in matches.items():
             seat = pool.seats.claim(match.nodes, policy.name, ticket.num_prompt_tokens, now)
             if seat is not None:
                 ticket.seat = seat

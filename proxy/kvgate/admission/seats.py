@@ -4,7 +4,7 @@ Between an agent's turns its blocks look free. If cold requests take them, every
 the whole context. A seat counts those blocks as taken for as long as that is likely to pay.
 """
 
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -14,16 +14,13 @@ MEMORY_TURNS = 100
 # Until a tenant has shown otherwise, one conversation is taken to return after this share of the
 # refill time. Without it, a tenant's first conversations would be evicted before they could tell.
 PRIOR_PAUSE_SHARE = 0.2
-# Conversations grow, so room is kept for this many more turns of each.
-GROWTH_TURNS = 2.0
 MAX_REMEMBERED = 16_384
 
 
 class Returns:
-    """How often one tenant's requests have a next turn, how soon, and how much longer."""
+    """How often one tenant's requests have a next turn, and how soon."""
 
     def __init__(self) -> None:
-        self.growth_tokens = 0.0
         self._num_ended = 1.0
         self._num_returned = 1.0
         self._pauses: deque[float] = deque(maxlen=MEMORY_TURNS)
@@ -36,10 +33,9 @@ class Returns:
         self._num_ended += 1 - self._num_ended / MEMORY_TURNS
         self._num_returned -= self._num_returned / MEMORY_TURNS
 
-    def returned(self, pause_seconds: float, growth_tokens: int) -> None:
+    def returned(self, pause_seconds: float) -> None:
         self._num_returned += 1
         self._pauses.append(pause_seconds)
-        self.growth_tokens += (growth_tokens - self.growth_tokens) / len(self._pauses)
 
     def hold_seconds(self, refill_seconds: float) -> float:
         """The most profitable time to keep a seat.
@@ -73,8 +69,7 @@ class Seats:
         self._by_leaf: OrderedDict[Node, Seat] = OrderedDict()  # every recent turn, kept or not
         self._expiries: dict[str, OrderedDict[Seat, float]] = {}  # by tenant, oldest first
         self._kept: set[Seat] = set()
-        self._tokens: dict[str, int] = {}
-        self._counts: dict[str, int] = {}
+        self._tokens: Counter[str] = Counter()
 
     def __contains__(self, seat: Seat | None) -> bool:
         return seat in self._kept
@@ -98,10 +93,11 @@ class Seats:
             seat = self._by_leaf.get(node)
             if seat and seat.tenant == tenant and num_tokens > seat.num_prompt_tokens:
                 del self._by_leaf[node]
-                seat.returns.returned(now - seat.released_at, num_tokens - seat.num_prompt_tokens)
-                if seat not in self._kept:
-                    return None
-                del self._expiries[tenant][seat]
+                seat.returns.returned(now - seat.released_at)
+                if seat in self._kept:
+                    del self._expiries[tenant][seat]
+                else:
+                    self._keep(seat)
                 return seat
         return None
 
@@ -109,17 +105,14 @@ class Seats:
         if seat is not None and seat in self._kept:
             self._kept.remove(seat)
             self._tokens[seat.tenant] -= seat.num_tokens
-            self._counts[seat.tenant] -= 1
 
-    def kept(self, now: float) -> dict[str, tuple[int, int]]:
-        """The number of seats and their tokens, for each tenant that has had one."""
+    def tokens_by_tenant(self, now: float) -> Counter[str]:
         self._expire(now)
-        return {t: (count, self._tokens[t]) for t, count in self._counts.items()}
+        return self._tokens
 
     def _keep(self, seat: Seat) -> None:
         self._kept.add(seat)
-        self._tokens[seat.tenant] = self._tokens.get(seat.tenant, 0) + seat.num_tokens
-        self._counts[seat.tenant] = self._counts.get(seat.tenant, 0) + 1
+        self._tokens[seat.tenant] += seat.num_tokens
 
     def _expire(self, now: float) -> None:
         for expiries in self._expiries.values():

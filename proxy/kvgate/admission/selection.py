@@ -13,7 +13,6 @@ from kvgate.admission.lane import Lane
 from kvgate.admission.model import Limit
 from kvgate.admission.pool import Claims, Pool
 from kvgate.admission.prefix_tree import Match
-from kvgate.admission.seats import GROWTH_TURNS
 from kvgate.admission.ticket import Ticket
 from kvgate.admission.waiting import Waiting
 
@@ -44,14 +43,16 @@ class Selection:
     interactive_share: float
     now: float
     limit: Limit = Limit.NOTHING
-    _closed: set[Pool] = field(default_factory=set)
+    _closed: dict[Pool, Limit] = field(default_factory=dict)
     _matches: dict[Ticket, dict[Pool, Match]] = field(default_factory=dict)
 
     def choose(self) -> Choice | None:
         for ticket, aged in self._candidates():
             if choice := self._place(ticket, aged):
                 return choice
-            if len(self._closed) == len(self.pools):
+            if sum(why is not Limit.CONVERSATIONS for why in self._closed.values()) == len(
+                self.pools
+            ):
                 break
         return None
 
@@ -101,19 +102,19 @@ class Selection:
 
     def claims(self, ticket: Ticket, pool: Pool, *, aged: bool) -> Claims:
         share = self.interactive_share if ticket.rank > 0 else 0.0
-        if aged or ticket.seat in pool.seats:
+        if ticket.seat in pool.seats:
+            return Claims()
+        if aged:
             return Claims(share)
-        seated_tokens = 0.0
-        for tenant, (num_seats, num_tokens) in pool.seats.kept(self.now).items():
-            owner = self.lanes[tenant]
-            if owner.rank < ticket.rank or (
-                owner.rank == ticket.rank and self._has_credit(owner, ticket.profile.service)
-            ):
-                returns = owner.profile.returns
-                num_conversations = num_seats + pool.ledger.num_runs_by_tenant[tenant]
-                growth = GROWTH_TURNS * returns.growth_tokens * returns.probability
-                seated_tokens += num_tokens + num_conversations * growth
-        return Claims(share, seated_tokens)
+        seats = pool.seats.tokens_by_tenant(self.now).items()
+        return Claims(share, sum(n for owner, n in seats if self._yields_to(ticket, owner)))
+
+    def _yields_to(self, ticket: Ticket, tenant: str) -> bool:
+        """Seats do not bind a higher class, nor a tenant that is owed service."""
+        owner = self.lanes[tenant]
+        if owner.rank != ticket.rank:
+            return owner.rank < ticket.rank
+        return self._has_credit(owner, ticket.profile.service)
 
     def _candidates(self) -> Iterator[tuple[Ticket, bool]]:
         """Tickets in the order to try them, each with whether it is aged."""
@@ -167,13 +168,14 @@ class Selection:
             if self.now < ticket.leaves_home_at:
                 pools = [home]
         for pool in pools:
-            if pool not in self._closed:
+            closed = self._closed.get(pool)
+            if closed is None or (closed is Limit.CONVERSATIONS and ticket.seat in pool.seats):
                 claims = self.claims(ticket, pool, aged=aged)
                 limit = pool.limit(ticket, matches[pool], claims, self.now)
                 if limit is Limit.NOTHING:
                     return Choice(ticket, pool, matches[pool])
                 self._note(limit)
-                self._closed.add(pool)
+                self._closed[pool] = limit
         return None
 
     def _note(self, limit: Limit) -> None:

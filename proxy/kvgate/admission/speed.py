@@ -8,6 +8,8 @@ from kvgate.admission.ticket import Run
 # Starting points only: the first replies replace them.
 PRIOR_PREFILL_TOKENS_PER_SECOND = 20_000.0
 PRIOR_SECONDS_PER_TOKEN = 0.025
+# Only a backlog of several steps keeps the engine busy enough to show that it is slower.
+SATURATING_STEPS = 4
 
 
 class StepClock:
@@ -15,6 +17,7 @@ class StepClock:
 
     def __init__(self) -> None:
         self.seconds_per_token = PRIOR_SECONDS_PER_TOKEN
+        self.decode_seconds = PRIOR_SECONDS_PER_TOKEN  # the recent least: a step with no prefill
         self._steps = 0.0
         self._at = 0.0
         self._seconds, self._tokens = PRIOR_SECONDS_PER_TOKEN, 1.0
@@ -37,6 +40,7 @@ class StepClock:
         self._seconds = 0.8 * self._seconds + seconds
         self._tokens = 0.8 * self._tokens + tokens
         self.seconds_per_token = max(self._seconds / max(self._tokens, 1.0), 1e-5)
+        self.decode_seconds = min(self.seconds_per_token, 1.02 * self.decode_seconds)
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +49,7 @@ class _Sent:
     position: int  # uncached tokens sent to the pool, up to and with this request
     done_position: int  # how far the engine was known to be when it was sent
     done_at: float  # and since when
-    behind_others: bool
+    saturating: bool
 
 
 class PrefillClock:
@@ -73,7 +77,7 @@ class PrefillClock:
         tokens = sum(sent.num_uncached_tokens for run, sent in pending if run.ticket.rank <= rank)
         return tokens / self.tokens_per_second
 
-    def sent(self, run: Run, num_uncached_tokens: int, now: float, window_seconds: float) -> None:
+    def sent(self, run: Run, num_uncached_tokens: int, now: float, step_seconds: float) -> None:
         if not self._pending:
             self._done_position, self._done_at = self._position, now
         seconds = self.backlog_seconds(now) + num_uncached_tokens / self.tokens_per_second
@@ -85,7 +89,7 @@ class PrefillClock:
             self._position,
             self._done_position,
             self._done_at,
-            behind_others=seconds >= window_seconds,
+            saturating=seconds >= SATURATING_STEPS * step_seconds,
         )
 
     def done(self, run: Run, now: float, delay_seconds: float = 0.0) -> None:
@@ -125,7 +129,7 @@ class PrefillClock:
         # An engine with little to do only shows a lower bound on its speed.
         if sample > self.tokens_per_second:
             self.tokens_per_second += 0.3 * (sample - self.tokens_per_second)
-        elif sent.behind_others and sample > 0:
+        elif sent.saturating and sample > 0:
             self.tokens_per_second += 0.1 * (sample - self.tokens_per_second)
 
 

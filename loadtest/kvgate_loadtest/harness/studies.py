@@ -1,0 +1,172 @@
+"""Experiments on the policy. Each yields the rows of a table, the headings first."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from statistics import median
+from unittest.mock import patch
+
+from kvgate.admission import Priority, TenantPolicy
+from kvgate.admission.drain import Drain
+from kvgate.admission.lane import Lane
+from kvgate.admission.ledger import Ledger
+from kvgate.admission.pool import Pool
+from kvgate.admission.reserve import InteractiveReserve
+from kvgate.admission.seats import Returns
+from kvgate_loadtest.harness.simulation import Report, Setup, simulate
+from kvgate_loadtest.results import Objective, Result, Status, summarise, summarise_by_tenant
+from kvgate_loadtest.sim.engine import EngineConfig
+from kvgate_loadtest.workloads import WORKLOADS, Conversation, Sizes, Span, Turn, build
+
+Rows = Iterator[tuple[str, ...]]
+
+LARGE = EngineConfig(num_blocks=2**17 + 1, max_num_seqs=1024, max_num_batched_tokens=8192)
+
+
+def describe(workload: str, reports: list[Report], objective: Objective = Objective()) -> str:
+    """The figures that a workload is judged by, as medians."""
+    whole = [summarise(report.results, objective) for report in reports]
+    if workload in ("light", "overload", "shifting"):
+        goodput = median(each.good_tokens for each in whole) / 1000
+        share = median(each.good / max(1, each.ok) for each in whole)
+        ttft = median(each.ttft_p50 or 0 for each in whole)
+        return f"goodput {goodput:.0f}k, {share:.0%} of served good, p50 {ttft:.2f} s"
+    by_tenant = [summarise_by_tenant(report.results, objective) for report in reports]
+    parts = []
+    for tenant in by_tenant[0]:
+        runs = [each[tenant] for each in by_tenant]
+        if tenant in ("chat", "rag"):
+            share, p95 = (
+                median(r.good / r.sent for r in runs),
+                median(r.ttft_p95 or 0 for r in runs),
+            )
+            parts.append(f"{tenant} {share:.0%} good, p95 {p95:.2f} s")
+        else:
+            lost = max(r.sent - r.ok for r in runs)
+            seconds = median(r.seconds for r in runs)
+            parts.append(f"{tenant} {seconds:.0f} s" + (f" ({lost} unserved)" if lost else ""))
+    return "; ".join([*parts, f"{median(each.stalled for each in whole):g} stalled"])
+
+
+def _measure(workload: str, setup: Setup, seeds: range) -> str:
+    return describe(workload, [simulate(build(workload, seed=seed), setup) for seed in seeds])
+
+
+def workloads(seeds: range) -> Rows:
+    """Each workload on an engine like the rig's."""
+    yield "Workload", "Engine alone", "With kvgate"
+    for name in WORKLOADS:
+        yield name, _measure(name, Setup(tenants=None), seeds), _measure(name, Setup(), seeds)
+
+
+def _held_now(ledger: Ledger, *request: object) -> float:
+    return ledger.reserved_tokens + ledger.new_tokens(*request)  # type: ignore[arg-type]
+
+
+def ablation(seeds: range) -> Rows:
+    """Each mechanism turned off, on the workload that needs it."""
+    changes: list[tuple[str, str, AbstractContextManager[object]]] = [
+        ("Forecast (prompts only)", "reasoning", patch.object(Ledger, "peak_tokens", _held_now)),
+        (
+            "Forecast (whole limits)",
+            "overload",
+            patch.object(Ledger, "peak_tokens", Ledger.worst_case_tokens),
+        ),
+        ("Prefill pacing", "neighbour", patch.object(Pool, "_is_fed", lambda *_: False)),
+        ("Interactive room", "neighbour", patch.object(InteractiveReserve, "share", lambda *_: 0)),
+        ("Prefix order", "documents", patch.object(Lane, "warmest", lambda _: [])),
+        ("Seats", "agents", patch.object(Returns, "hold_seconds", lambda *_: 0)),
+        ("Early refusal", "overload", patch.object(Drain, "wait_seconds", lambda *_: 0)),
+    ]
+    yield "Turned off", "Workload", "Without it", "With it"
+    for name, workload, change in changes:
+        figures = []
+        for context in (change, nullcontext()):
+            with context:
+                figures.append(_measure(workload, Setup(), seeds))
+        yield name, workload, *figures
+
+
+def sizes(seeds: range) -> Rows:
+    """Other caches, speeds and block sizes, with the load scaled to keep the engine overloaded."""
+    engines = {
+        "16k cache": (EngineConfig(num_blocks=1025), 0.5),
+        "256k cache": (EngineConfig(num_blocks=16_385), 3),
+        "2M cache": (LARGE, 3),
+        "0.25x speed": (EngineConfig(speed=0.25), 1),
+        "4x speed": (EngineConfig(speed=4), 1),
+        "Blocks of 128": (EngineConfig(num_blocks=513, block_size=128), 1),
+    }
+    yield "Engine", "Workload", "Engine alone", "With kvgate"
+    for name, (engine, load) in engines.items():
+        for workload in ("overload", "reasoning", "documents", "agents"):
+            scale = Sizes(load=load * (engine.speed if workload == "overload" else 1))
+            figures = []
+            for setup in (Setup(engine, tenants=None), Setup(engine)):
+                reports = [simulate(build(workload, seed=s, sizes=scale), setup) for s in seeds]
+                figures.append(describe(workload, reports))
+            yield name, workload, *figures
+
+
+def _throughput(results: list[Result]) -> float:
+    summary = summarise(results)
+    return (summary.prompt_tokens + 2 * summary.output_tokens) / summary.seconds
+
+
+def harm(seeds: range) -> Rows:
+    """A large engine that needs no help: 2M tokens, 1,024 sequences, 8,192 batched tokens."""
+    cases = {
+        "light": ("light", Sizes(load=2)),
+        "1,200 long answers": ("reasoning", Sizes(load=8)),
+        "1,280 questions": ("documents", Sizes(load=4)),
+        "180 agents": ("agents", Sizes(load=5)),
+        "180 agents, pauses of 10 to 60 s": ("agents", Sizes(load=5, pause=100)),
+        "540 agents, pauses of 10 to 60 s": ("agents", Sizes(load=15, pause=100)),
+    }
+    yield "Throughput, kvgate / alone", "Streamed", "Plain"
+    for name, (workload, scale) in cases.items():
+        ratios: dict[bool, list[float]] = {True: [], False: []}
+        for seed in seeds:
+            traffic = build(workload, seed=seed, sizes=scale)
+            alone = _throughput(simulate(traffic, Setup(LARGE, tenants=None)).results)
+            for stream, values in ratios.items():
+                values.append(_throughput(simulate(traffic, Setup(LARGE, stream=stream)).results))
+                values[-1] /= alone
+        yield name, *(f"{median(values):.2f}" for values in ratios.values())
+
+
+# A request's prompt, from its number.
+PROMPTS: dict[str, Callable[[int], tuple[Span, ...]]] = {
+    "ordinary": lambda number: (Span(number, 900),),
+    "cached": lambda number: (Span(0, 3000), Span(number, 40)),
+    "huge": lambda number: (Span(number, 12_000),),
+}
+
+
+def service_ratio(heavy_prompts: str, light_prompts: str, seconds: float) -> float:
+    """Service (uncached prompt + 2 x output) to a backlogged tenant of weight 3, over one of 1."""
+    heavy = TenantPolicy("heavy", Priority.BATCH, 3, seconds, seconds)
+    traffic = []
+    for side, (tenant, kind) in enumerate([("heavy", heavy_prompts), ("light", light_prompts)]):
+        count = round(seconds * {"ordinary": 10, "cached": 30, "huge": 1}[kind])
+        for number in range(1 + side, 2 * count, 2):
+            turn = Turn(PROMPTS[kind](number), 60 + number % 140, 4096)
+            traffic.append(Conversation(tenant, 0.0, (turn,)))
+    setup = Setup(tenants=[heavy, replace(heavy, name="light", weight=1)])
+    service = {"heavy": 0, "light": 0}
+    for result in simulate(traffic, setup).results:
+        if result.status is Status.OK:
+            uncached_tokens = result.prompt_tokens - result.cached_tokens
+            service[result.tenant] += uncached_tokens + 2 * result.output_tokens
+    return service["heavy"] / service["light"]
+
+
+def fairness(_: range) -> Rows:
+    """Two backlogged tenants of weights 3 and 1, for two minutes."""
+    yield "Weight 3 sends", "Weight 1 sends", "Service ratio"
+    pairs = [(kind, "ordinary") for kind in PROMPTS] + [
+        ("ordinary", "cached"),
+        ("ordinary", "huge"),
+    ]
+    for heavy, light in pairs:
+        yield heavy, light, f"{service_ratio(heavy, light, 120):.2f}"

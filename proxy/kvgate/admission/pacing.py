@@ -1,0 +1,50 @@
+"""Feed, don't flood: how much prefill may be inside vLLM before the next request waits here.
+
+A request in our queue can still be overtaken, grouped or refused; one in vLLM's cannot. So the
+window is as small as keeps the engine busy. It is a time, so it fits any engine's speed.
+"""
+
+from kvgate.admission.model import Limit, Reading
+from kvgate.admission.speed import StepClock
+
+# With room in the cache, bursts go straight through.
+ROOMY_SECONDS = 0.1
+ROOMY_STEPS = 2.0
+# With the cache filling up, prompts go one to a step: a decode step is bound by memory, and has
+# arithmetic to spare for some prefill.
+PRESSED_STEPS = 0.5
+# While the window alone holds the queue, steps should be this much longer than decoding takes.
+FED_STEP_RATIO = 2.0
+
+
+class PrefillWindow:
+    def __init__(self, steps: StepClock) -> None:
+        self._steps = steps
+        self._latency_seconds = 0.0
+        self._slack_seconds = 0.0
+        self._last_limit = Limit.NOTHING
+        self._only_limit = False  # nothing else has held a request since the last scrape
+
+    def seconds(self, *, pressed: bool) -> float:
+        step = self._steps.seconds_per_token
+        base = PRESSED_STEPS * step if pressed else max(ROOMY_SECONDS, ROOMY_STEPS * step)
+        return base + self._latency_seconds + self._slack_seconds
+
+    def decided(self, limit: Limit) -> None:
+        self._last_limit = limit
+        self._only_limit &= limit in (Limit.NOTHING, Limit.PREFILL)
+
+    def observe(self, reading: Reading, steps: float | None, seconds: float) -> None:
+        """A request takes the same way as a scrape. Other delays show as a hungry engine."""
+        self._latency_seconds += 0.2 * (reading.round_trip_seconds - self._latency_seconds)
+        decode_seconds = self._steps.decode_seconds
+        if steps is None:
+            hungry = reading.num_running == 0
+        else:
+            hungry = seconds < FED_STEP_RATIO * decode_seconds * steps
+        holding = self._only_limit and self._last_limit is Limit.PREFILL
+        if holding and hungry and not reading.num_waiting:
+            self._slack_seconds = 1.25 * self._slack_seconds + decode_seconds / 2
+        else:
+            self._slack_seconds *= 0.9
+        self._last_limit, self._only_limit = Limit.NOTHING, True
