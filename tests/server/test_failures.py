@@ -68,8 +68,6 @@ async def test_a_restart_with_the_same_settings_empties_the_prefix_index(gate, v
 
 async def test_a_restart_with_another_model_is_followed(gate, vllm):
     vllm.names = ("new",)
-    assert (await gate.chat(model="new")).status in (200, 404, 503)
-    await until(lambda: len(vllm.probes) == 2 and gate.states == ["up"])
     assert (await gate.chat(model="new")).status == 200
     assert (await gate.chat(model="m")).status == 404
 

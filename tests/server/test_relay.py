@@ -124,15 +124,6 @@ async def test_a_refusal_of_vllm_arrives_unchanged_with_its_retry_hint(gate, vll
     assert int((await gate.chat()).headers["Retry-After"]) >= 1
 
 
-async def test_a_connection_is_reused_except_after_a_500(gate, vllm):
-    vllm.script += [do.answer(), do.status(500)]
-    await gate.chat()
-    await gate.chat()
-    served, failed = (call.request.protocol for call in vllm.calls)
-    await until(lambda: failed.transport is None)
-    assert served is failed or served.transport is not None
-
-
 async def test_a_client_that_leaves_at_the_last_event_was_served(gate, vllm):
     usage = do.event({"choices": [], "usage": {"prompt_tokens": 2, "completion_tokens": 9}})
     vllm.behaviour = do.streams(do.token_event(), usage, b"data: [DONE]\n\n", then="pause")

@@ -59,6 +59,7 @@ class MockVllm:
 
     behaviour: object = field(default_factory=answer)
     script: deque = field(default_factory=deque)
+    probe_behaviour: object = field(default_factory=answer)
     hung: bool = False  # requests and probes are accepted, and get no answer
     asleep: bool = False
     healthy: bool = True
@@ -162,7 +163,7 @@ class MockVllm:
             if call.body.get("model", self.names[0]) not in (*self.names, *self.adapters):
                 return web.json_response({"error": {"message": "No such model"}}, status=404)
             if is_probe:
-                return await answer()(call)
+                return await self.probe_behaviour(call)
             return await (self.script.popleft() if self.script else self.behaviour)(call)
         except (asyncio.CancelledError, ConnectionError):
             call.aborted = True

@@ -1,6 +1,7 @@
 """Runs the proxy as a process: its signals, and what it says at the start and the end."""
 
 import asyncio
+import gc
 import logging
 import signal
 from collections.abc import Callable, Iterator
@@ -48,6 +49,10 @@ async def serve(
 
 async def _announce(proxy: Proxy, url: URL, on_ready: Callable[[], None] | None) -> None:
     await proxy.fleet.has_served.wait()
+    # The tokenizer's libraries are loaded by now. A full collection would walk all their objects
+    # again and again, and stall every stream while it did.
+    gc.collect()
+    gc.freeze()
     log.info("Ready: the base URL for OpenAI clients is %s", url / "v1")
     if on_ready is not None:
         on_ready()
