@@ -41,6 +41,17 @@ async def test_a_chat_is_counted_locally(start, remote, monkeypatch, text, has_f
     assert counter.source.endswith("(fastokens, piece cache)" if has_fastokens else "(piece cache)")
 
 
+async def test_only_a_little_new_text_is_encoded_on_the_event_loop(start, remote, monkeypatch):
+    counter = await start()
+    hops = []
+    run = backlog.Lane.run
+    monkeypatch.setattr(backlog.Lane, "run", lambda lane, work: hops.append(1) or run(lane, work))
+    history = [{"role": "user", "content": f"{turn} hello world" * 1000} for turn in range(8)]
+    for messages, num_hops in ((HELLO, 0), (history, 1), (history + HELLO, 1)):
+        counted = await counter.count(demand_of(messages=messages))
+        assert (ids_of(counted), len(hops)) == ([remote.ids({"messages": messages})], num_hops)
+
+
 async def test_special_tokens_are_added_where_vllm_adds_them(start, tokenizer):
     counter = await start()
 

@@ -108,7 +108,7 @@ def test_a_fast_encoder_that_raises_is_passed_over_for_that_text(monkeypatch):
     encoder = Encoder(backend, AWKWARD_TEXTS, CHATS)
     assert encoder.is_fast
     with pytest.raises(ValueError, match="unknown byte"):
-        encoder.encode("a\x04", add_special_tokens=False, fast_only=True)
+        encoder.encode("a\x04", add_special_tokens=False, quickly=True)
     assert encoder.encode("a\x04", add_special_tokens=False) == slow_ids(backend, "a\x04")
 
 

@@ -11,6 +11,7 @@ from kvgate.admission.model import TOKEN_BYTES
 from kvgate.api import Api, Chat, Demand, Trait
 from kvgate.api.demand import PROMPT_FIELD
 from kvgate.counting.backlog import Lane
+from kvgate.counting.encoder import QUICK_CHARS
 from kvgate.counting.estimate import MEDIA_TOKENS, estimate, padded
 from kvgate.counting.local import LocalTokenizer
 from kvgate.counting.remote import TIMEOUT_SECONDS, RemoteTokenizer
@@ -20,10 +21,10 @@ from kvgate.outcome import Outcome, Refusal
 
 log = logging.getLogger(__name__)
 
-# Up to here the fast encoder holds the loop for well under a millisecond, and the hop to a thread
-# would be a good part of the cost.
-_INLINE_BYTES = 32 << 10
-_INLINE_ITEMS = 32  # messages or prompts
+# A small prompt, or a conversation of which little is new, is counted on the loop: that takes
+# under a millisecond, and the hop to a thread would add a third to it.
+_INLINE_CONVERSATION_BYTES = 256 << 10
+_INLINE_ITEMS = 128  # messages or prompts
 # Larger bodies have a lane of their own, so that ordinary requests never wait behind one.
 _LARGE_BYTES = 512 << 10
 
@@ -91,7 +92,7 @@ class Counter:
         if trusted and self._is_quick(demand):
             # Whatever goes wrong here is tried again, and dealt with, below.
             with contextlib.suppress(Exception):
-                ids = self._encode_locally(demand, fast_only=True)
+                ids = self._encode_locally(demand, quickly=True)
                 return self._result(demand, ids, exact=True, local=ids)
         lane = self._large_lane if demand.num_bytes > _LARGE_BYTES else self._small_lane
         with lane.place(demand.num_bytes):
@@ -119,7 +120,9 @@ class Counter:
     def _is_quick(self, demand: Demand) -> bool:
         first = demand.prompts[0]
         num_items = len(first.messages if isinstance(first, Chat) else demand.prompts)
-        is_small = demand.num_bytes <= _INLINE_BYTES and num_items <= _INLINE_ITEMS
+        is_conversation = isinstance(first, Chat) and num_items > 2
+        max_bytes = _INLINE_CONVERSATION_BYTES if is_conversation else QUICK_CHARS
+        is_small = demand.num_bytes <= max_bytes and num_items <= _INLINE_ITEMS
         return is_small and self._local is not None and self._local.encoder.is_fast
 
     async def _count_in(self, lane: Lane, demand: Demand, trusted: bool) -> Counted:
@@ -144,7 +147,7 @@ class Counter:
 
     def _try_locally(self, demand: Demand, trusted: bool) -> list[bytes] | None:
         try:
-            return self._encode_locally(demand, fast_only=False)
+            return self._encode_locally(demand, quickly=False)
         except TemplateRejection as rejection:
             if trusted and not demand.approximate:
                 message = f"The model's chat template rejects the request: {str(rejection)[:300]}"
@@ -154,10 +157,10 @@ class Counter:
             log.debug("Could not count a request locally: %s", type(error).__name__)
         return None
 
-    def _encode_locally(self, demand: Demand, *, fast_only: bool) -> list[bytes]:
+    def _encode_locally(self, demand: Demand, *, quickly: bool) -> list[bytes]:
         assert self._local is not None
         encode, special = self._local.encode, demand.add_special_tokens
-        return self._fit(demand, [encode(text, special, fast_only) for text in _texts(demand)])
+        return self._fit(demand, [encode(text, special, quickly) for text in _texts(demand)])
 
     async def _try_remotely(self, lane: Lane, demand: Demand) -> list[bytes] | None:
         """None if vLLM is away or objects. An objection is for the real request to fetch."""

@@ -15,6 +15,8 @@ log = logging.getLogger(__name__)
 
 Encode = Callable[[str], bytes]
 
+QUICK_CHARS = 32 << 10  # fastokens takes a fraction of a millisecond over this much ordinary text
+
 
 class Encoder:
     def __init__(self, backend: Any, samples: Sequence[str], chats: Sequence[str]) -> None:
@@ -55,10 +57,12 @@ class Encoder:
         paths = {"fastokens": self._fast, "piece cache": self._pieces}
         return [name for name, path in paths.items() if path is not None]
 
-    def encode(self, text: str, *, add_special_tokens: bool, fast_only: bool = False) -> bytes:
-        """With `fast_only`, raises instead of falling back to the slow tokenizer."""
-        encode = self._fast if fast_only and self._fast is not None else self._encode_surely
-        if len(text) > SLICE_CHARS and self._slice_rule is not None:
+    def encode(self, text: str, *, add_special_tokens: bool, quickly: bool = False) -> bytes:
+        """With `quickly`, raises ValueError rather than take long."""
+        encode: Encode = self._encode_surely
+        if quickly and self._fast is not None:
+            encode = _rationed(self._fast)
+        elif len(text) > SLICE_CHARS and self._slice_rule is not None:
             encode = partial(_in_slices, encode, self._slice_rule, SLICE_CHARS)
         ids = encode(text) if self._pieces is None else self._pieces.encode(text, encode)
         return self._prefix + ids + self._suffix if add_special_tokens else ids
@@ -75,6 +79,19 @@ class Encoder:
         # Unlike `encode`, the batch call releases the GIL.
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=False)
         return array("I", encoding.ids).tobytes()
+
+
+def _rationed(encode: Encode) -> Encode:
+    num_chars = 0
+
+    def encode_some(text: str) -> bytes:
+        nonlocal num_chars
+        num_chars += len(text)
+        if num_chars > QUICK_CHARS:
+            raise ValueError("too much new text")
+        return encode(text)
+
+    return encode_some
 
 
 def _in_slices(encode: Encode, rule: re.Pattern[str], size: int, text: str) -> bytes:

@@ -17,14 +17,12 @@ class LocalTokenizer:
     encoder: Encoder
     template: ChatTemplate | None
 
-    def encode(self, prompt: Chat | str, add_special_tokens: bool, fast_only: bool) -> bytes:
+    def encode(self, prompt: Chat | str, add_special_tokens: bool, quickly: bool) -> bytes:
         if isinstance(prompt, Chat):
             if self.template is None:
                 raise LookupError("the tokenizer has no chat template")
             prompt = self.template.render(prompt)
-        return self.encoder.encode(
-            prompt, add_special_tokens=add_special_tokens, fast_only=fast_only
-        )
+        return self.encoder.encode(prompt, add_special_tokens=add_special_tokens, quickly=quickly)
 
 
 def load_tokenizer(name: str, chat_template: Path | None) -> LocalTokenizer:

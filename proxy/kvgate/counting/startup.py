@@ -72,7 +72,7 @@ async def _compare(ours: LocalTokenizer, theirs: RemoteTokenizer, trust: Trust) 
 
     for (trait, prompt), answer in zip(probes, answers, strict=True):
         try:
-            ids = ours.encode(prompt, isinstance(prompt, str), fast_only=False)
+            ids = ours.encode(prompt, isinstance(prompt, str), quickly=False)
         except TemplateRejection:
             ids = None
         if isinstance(answer, bytes):
