@@ -39,3 +39,8 @@ async def test_a_probe_that_the_engine_fails_is_a_failure(client, vllm, code):
     vllm.probe_behaviour = do.status(code)
     with pytest.raises(UpstreamError, match=str(code)):
         await client.probe("m", None, seconds=20)
+
+
+async def test_a_reading_says_how_long_its_scrape_took(client, monkeypatch):
+    monkeypatch.setattr("kvgate.upstream.client.monotonic", iter([10.0, 10.25]).__next__)
+    assert (await client.scrape()).readings[0].round_trip_seconds == 0.25

@@ -60,10 +60,8 @@ def test_series_with_longer_names_and_comments_are_not_mistaken_for_ours():
         'vllm:prompt_tokens_total{engine="0"} 100.0',
         'vllm:prompt_tokens_by_source_total{engine="0",source="local"} 1.0',
         'vllm:prompt_tokens_cached_total{engine="0"} 40.0',
-        'vllm:prefix_cache_hits_total{engine="0"} 45.0',
     ).readings[0]
-    assert reading.num_waiting == 7
-    assert (reading.prompt_tokens_total, reading.cached_tokens_total) == (100, 40)
+    assert (reading.num_waiting, reading.prompt_tokens_total) == (7, 100)
 
 
 @pytest.mark.parametrize("order", [1, -1])

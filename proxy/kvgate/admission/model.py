@@ -62,7 +62,6 @@ class Reading:
     preemptions_total: float | None = None
     generation_tokens_total: float | None = None
     prompt_tokens_total: float | None = None
-    cached_tokens_total: float | None = None  # the part of the prompt tokens that hit the cache
     round_trip_seconds: float = 0.0  # of the scrape
 
 

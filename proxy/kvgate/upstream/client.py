@@ -3,6 +3,7 @@
 import asyncio
 import errno
 from collections.abc import Awaitable, Mapping
+from time import monotonic
 from typing import Any
 
 import aiohttp
@@ -100,10 +101,11 @@ class VllmClient:
         )
 
     async def scrape(self) -> Scrape:
+        began = monotonic()
         status, page = await self._call("/metrics", key=self.api_key)
         if status != 200:
             raise UpstreamError(f"/metrics answered {status}")
-        return parse_metrics(page)
+        return parse_metrics(page, monotonic() - began)
 
     async def check_health(self) -> None:
         status, _ = await self._call("/health", key=self.api_key)

@@ -15,7 +15,7 @@ from kvgate.admission.model import Reading
 _WANTED = re.compile(
     rb"\n(process_start_time_seconds|vllm:(?:(?:kv|gpu)_cache_usage_perc|cache_config_info"
     rb"|num_requests_(?:running|waiting)|engine_sleep_state|(?:num_preemptions|generation_tokens"
-    rb"|prompt_tokens(?:_cached)?|(?:gpu_)?prefix_cache_hits)_total))"
+    rb"|prompt_tokens)_total))"
     rb"(\{.*\})?[ \t]+(\S+)"
 )
 _ENGINE = re.compile(rb'[{,] ?engine="(\d{1,6})"')
@@ -44,7 +44,7 @@ class Scrape:
         )
 
 
-def parse_metrics(page: bytes) -> Scrape:
+def parse_metrics(page: bytes, round_trip_seconds: float = 0.0) -> Scrape:
     """A series that is missing or unreadable is unknown, never 0."""
     engines: dict[int, dict[bytes, float]] = {}
     configs: list[bytes] = []
@@ -64,13 +64,13 @@ def parse_metrics(page: bytes) -> Scrape:
             configs.append(labels)
         elif name == b"vllm:engine_sleep_state" and b'sleep_state="awake"' in labels:
             asleep |= value == 0
-    readings = {rank: _reading(engines[rank]) for rank in sorted(engines)}
+    readings = {rank: _reading(engines[rank], round_trip_seconds) for rank in sorted(engines)}
     # Line order varies with several API servers, and a changed choice would read as a restart.
     cache_config = _cache_config(min(configs)) if configs else {}
     return Scrape(readings, cache_config, labels_engines, asleep, started_at)
 
 
-def _reading(series: dict[bytes, float]) -> Reading:
+def _reading(series: dict[bytes, float], round_trip_seconds: float) -> Reading:
     def first(*names: bytes) -> float | None:
         # Some releases export a series under its old and its new name. They are one figure.
         return next((series[key] for name in names if (key := b"vllm:" + name) in series), None)
@@ -84,11 +84,7 @@ def _reading(series: dict[bytes, float]) -> Reading:
         preemptions_total=first(b"num_preemptions_total"),
         generation_tokens_total=first(b"generation_tokens_total"),
         prompt_tokens_total=first(b"prompt_tokens_total"),
-        cached_tokens_total=first(
-            b"prompt_tokens_cached_total",
-            b"prefix_cache_hits_total",
-            b"gpu_prefix_cache_hits_total",
-        ),
+        round_trip_seconds=round_trip_seconds,
     )
 
 
