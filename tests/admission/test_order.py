@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from kvgate.admission import Limit, PoolSpec, Priority, TenantPolicy
+from kvgate.admission import Limit, PoolSpec, Priority, QueueLimits, TenantPolicy
 from tests.admission.gate import Gate, text
 
 CHAT = TenantPolicy("chat", Priority.INTERACTIVE, max_wait_seconds=1000)
@@ -41,6 +41,17 @@ def test_idling_earns_no_credit():
     gate.started.clear()
     for tenant in "u" * 20 + "t" * 20:
         gate.send(100, tenant=tenant)
+    assert Counter(request.tenant for request in one_at_a_time(gate, 20))["t"] >= 9
+
+
+def test_a_tenant_moved_to_another_class_brings_no_debt_with_it():
+    gate = Gate(BATCH, TenantPolicy("u"), max_num_seqs=1)
+    for _ in range(100):
+        gate.end(gate.send(100))
+    gate.started.clear()
+    for tenant in "u" * 20 + "t" * 20:
+        gate.send(100, tenant=tenant)
+    gate.core.configure([TenantPolicy("t"), TenantPolicy("u")], QueueLimits())
     assert Counter(request.tenant for request in one_at_a_time(gate, 20))["t"] >= 9
 
 
@@ -84,6 +95,15 @@ def test_room_is_kept_for_interactive_demand():
         gate.send(160)
     assert gate.status.limit is Limit.KV_CACHE
     assert gate.send(1200, tenant="chat") in gate.started
+
+
+def test_a_slot_is_kept_for_interactive_demand_under_a_sequence_cap():
+    gate = Gate(CHAT, BATCH, max_num_seqs=8)
+    gate.end(gate.send(500, tenant="chat"))
+    for _ in range(20):
+        gate.send(10)
+    assert gate.status.limit is Limit.SEQUENCES
+    assert gate.send(10, tenant="chat") in gate.started
 
 
 def test_an_interactive_request_does_not_wait_for_the_batch_prefill():

@@ -194,3 +194,15 @@ def test_a_shadow_request_starts_at_once_and_reports_what_would_have_happened():
     assert [start.would_wait_seconds > 0 for start in starts] == [False] * 2 + [True] * 3
     assert starts[0].would_refuse is None
     assert starts[-1].would_refuse.outcome is Outcome.WAIT_TOO_LONG
+
+
+def test_a_conversation_under_way_is_not_shed_for_the_cold_requests_that_it_will_pass():
+    gate = Gate(max_num_seqs=1)
+    gate.end(gate.send(text("history", 1000)))
+    gate.started.clear()
+    serve(gate, [2] * 100)
+    with pytest.raises(Refusal):
+        [gate.send(10) for _ in range(5)]
+    turn = gate.send(text("history", 1000) + text("next", 10))
+    gate.end(next(iter(gate.started)))
+    assert turn in gate.started

@@ -51,7 +51,7 @@ def test_a_huge_limit_does_not_idle_the_engine():
     gate = Gate(capacity=65_536)
     for _ in range(200):
         gate.send(500, max_tokens=128_000)
-    assert 20 <= len(gate.started) <= 60
+    assert 20 <= len(gate.started) <= 65  # half the cache is left for answers
 
 
 def test_short_answers_once_learned_let_the_cache_fill():
@@ -192,6 +192,16 @@ def test_long_prompts_are_fed_as_the_engine_takes_them():
     gate.wait(0.2)
     gate.observe(Reading(prompt_tokens_total=30_000))
     assert requests[1] in gate.started
+
+
+def test_feeding_stops_while_vllm_leaves_our_requests_waiting():
+    gate = Gate(capacity=10**6)
+    for _ in range(100):
+        gate.send(2000, stream=False)
+    for _ in range(25):
+        gate.observe(Reading(num_running=1, num_waiting=len(gate.started) - 1))
+        gate.wait(0.2)
+    assert len(gate.started) < 10
 
 
 def test_a_restart_clears_the_prefix_index():

@@ -50,8 +50,7 @@ class Admission:
         self._has_interactive = any(p.priority is Priority.INTERACTIVE for p in policies.values())
         for scheduler in self._schedulers.values():
             scheduler.keeps_interactive_room = self._has_interactive
-            for name, lane in scheduler.lanes.items():
-                lane.profile.policy = self._policies[name]
+            scheduler.configure(self._policies)
 
     def set_pool(self, model: str, pool: str, spec: PoolSpec) -> None:
         """Add a pool, or change it. With another block size its old blocks mean nothing."""

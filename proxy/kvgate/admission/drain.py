@@ -5,9 +5,8 @@ import math
 from kvgate.admission.model import TenantPolicy
 
 MIN_MEMORY_SECONDS = 2.0
-OWN = 0.5
-MEMORY_WAITS = 1
-AIM = 0.9
+# Predictions scatter, so shedding aims a little under the standing wait.
+STANDING_AIM = 0.9
 # A rate is believed once the queue has been in use for this share of the memory.
 EVIDENCE_SHARE = 0.25
 # A queue stands if it is over the standing wait, and no shorter after this share of that wait.
@@ -44,25 +43,27 @@ class Drain:
         if not self._num_waiting:
             self.standing, self._over = False, None
 
-    def wait_seconds(self, now: float, cost: int | None = None) -> float:
+    def wait_seconds(
+        self, now: float, own_cost: int | None = None, ahead_cost: int | None = None
+    ) -> float:
+        """For a newcomer: by default a typical one, behind the whole queue."""
         if not self.backlog_cost:
             return 0.0
         self._age(now)
+        typical = self.backlog_cost / self._num_waiting
+        # A large request waits longer for its room. The cap keeps it from always being shed.
+        own = typical if own_cost is None else (typical + min(own_cost, 2 * typical)) / 2
+        ahead = self.backlog_cost if ahead_cost is None else ahead_cost
         # One more request may be about to start, which keeps a stalled queue's wait finite.
-        typical_cost = self.backlog_cost / self._num_waiting
-        served_cost = self._served_cost + typical_cost
-        own_cost = typical_cost if cost is None else OWN * cost + (1 - OWN) * typical_cost
-        return (self.backlog_cost + own_cost) * self._busy_seconds / served_cost
+        return (ahead + own) * self._busy_seconds / (self._served_cost + typical)
 
-    def allowed_seconds(self, policy: TenantPolicy, now: float) -> float:
-        """The longest predicted wait with which a newcomer is let in."""
-        target = AIM * policy.standing_wait_seconds
-        self._memory_seconds = MEMORY_WAITS * max(
-            MIN_MEMORY_SECONDS, min(target, policy.max_wait_seconds)
-        )
+    def allowed_seconds(self, policy: TenantPolicy, now: float) -> float | None:
+        """The longest predicted wait with which a newcomer is let in; None if it is too soon."""
+        target = STANDING_AIM * policy.standing_wait_seconds
+        self._memory_seconds = max(MIN_MEMORY_SECONDS, min(target, policy.max_wait_seconds))
         wait = self.wait_seconds(now)
-        if self._busy_seconds < EVIDENCE_SHARE * self._memory_seconds / MEMORY_WAITS:
-            return math.inf
+        if self._busy_seconds < EVIDENCE_SHARE * self._memory_seconds:
+            return None
         if wait <= target:
             self._over = None
         elif self._over is None:
@@ -71,7 +72,7 @@ class Drain:
             # A burst that is draining may use the whole deadline.
             self.standing |= self.backlog_cost >= self._over[1]
             self._over = (now, self.backlog_cost)
-        return min(target, policy.max_wait_seconds) if self.standing else policy.max_wait_seconds
+        return target if self.standing else policy.max_wait_seconds
 
     def _age(self, now: float) -> None:
         kept = math.exp((self._at - now) / self._memory_seconds)

@@ -17,7 +17,7 @@ _STARTS, _WIDTHS = _EDGES[:-1], np.diff(_EDGES)
 
 # The prior is log-normal and worth one answer. It errs long: short answers correct it within
 # seconds, while long ones show themselves only when the cache is already overcommitted.
-PRIOR_MEDIAN_TOKENS = 1024
+PRIOR_MEDIAN_TOKENS = 1250
 PRIOR_SIGMA = 0.8
 # Evidence fades by 1/e over this many starts and ends, so that a change of workload shows.
 MEMORY_EVENTS = 200

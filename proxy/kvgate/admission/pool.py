@@ -8,6 +8,7 @@ from kvgate.admission.ledger import Ledger
 from kvgate.admission.model import Limit, PoolSpec, PoolStatus, Reading, Usage
 from kvgate.admission.pacing import PrefillWindow
 from kvgate.admission.prefix_tree import Match
+from kvgate.admission.reserve import MIN_SHARE
 from kvgate.admission.seats import Seat, Seats
 from kvgate.admission.speed import PrefillClock, StepClock
 from kvgate.admission.ticket import Run, Ticket
@@ -127,6 +128,7 @@ class Pool:
         if (prompts := correction.increase("prompt_tokens_total", reading, now)) is not None:
             for run in self.prefill.counted(prompts, now, seconds):
                 run.first_step = self._steps.steps(now) - (steps or 0) / 2
+        self.prefill.queued(reading.num_waiting or 0, now - self.seconds_per_token)
         self._window.observe(reading, steps, seconds)
         self._advance(now)
         observed_tokens = round((reading.kv_usage or 0) * self.capacity_tokens)
@@ -157,7 +159,7 @@ class Pool:
         foreign_tokens = self._correction.foreign_tokens(now)
         if not self.ledger.runs and not foreign_tokens:
             return Limit.NOTHING
-        if self.ledger.runs and not self._has_slots(ticket):
+        if self.ledger.runs and not self._has_slots(ticket, claims):
             return Limit.SEQUENCES
         if self._is_fed(ticket, now):
             return Limit.PREFILL
@@ -177,12 +179,16 @@ class Pool:
             return Limit.KV_CACHE
         return Limit.CONVERSATIONS if peak_tokens + claims.seated_tokens > room else Limit.NOTHING
 
-    def _has_slots(self, ticket: Ticket) -> bool:
-        cap = self.spec.max_num_seqs
-        if cap is None and (learned := self._correction.max_num_seqs):
-            cap = learned + 1 + learned // 16  # a few over, or a cap learned wrongly would stay
+    def _has_slots(self, ticket: Ticket, claims: Claims) -> bool:
+        cap = self.spec.max_num_seqs or self._correction.max_num_seqs
+        if cap is None:
+            return True
+        if claims.interactive_share > MIN_SHARE:
+            cap -= math.ceil(cap * claims.interactive_share)
+        elif self.spec.max_num_seqs is None:
+            cap += 1 + cap // 16  # a few over, or a cap learned wrongly would stay
         wanted = self.ledger.num_sequences + ticket.request.num_sequences
-        return cap is None or wanted <= math.ceil(cap * self.share)
+        return wanted <= math.ceil(cap * self.share)
 
     def _is_fed(self, ticket: Ticket, now: float) -> bool:
         if self._correction.foreign_waiting(now) and self.prefill.num_pending_sequences:

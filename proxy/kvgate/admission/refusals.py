@@ -10,7 +10,9 @@ def queue_full(policy: TenantPolicy, wait_seconds: float) -> Refusal:
 
 
 def wait_too_long(policy: TenantPolicy, wait_seconds: float, allowed_seconds: float) -> Refusal:
-    cause = f"the request would wait about {wait_seconds:.1f} s, and may wait {allowed_seconds:g} s"
+    cause = (
+        f"the request would wait about {wait_seconds:.1f} s, and may wait {allowed_seconds:.1f} s"
+    )
     return _overloaded(Outcome.WAIT_TOO_LONG, cause, policy, wait_seconds - allowed_seconds)
 
 

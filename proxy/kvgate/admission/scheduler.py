@@ -51,24 +51,26 @@ class Scheduler:
             self.lanes[policy.name] = Lane(Profile(policy))
         return self.lanes[policy.name]
 
+    def configure(self, policies: dict[str, TenantPolicy]) -> None:
+        for name, lane in self.lanes.items():
+            rank, lane.profile.policy = lane.rank, policies[name]
+            if lane.rank != rank:  # service counts only within a class
+                lane.profile.service = self.waiting.service_levels[lane.rank]
+
     def submit(self, request: Request, policy: TenantPolicy, now: float) -> None:
         lane = self.lane(policy)
         asked = math.inf if request.max_wait_seconds is None else request.max_wait_seconds
         deadline = now + min(policy.max_wait_seconds, asked)
         sizes = request.num_prompt_tokens, lane.profile.forecast_output_tokens(request)
         ticket = Ticket(request, lane.profile, next(self._numbers), now, deadline, *sizes)
-        matches = self._selection(now).look_up(ticket)
         if not request.shadow:
             self._check_size(ticket)
-            allowed = lane.drain.allowed_seconds(policy, now)
-            wait = lane.drain.wait_seconds(now, ticket.cost)
-            if allowed < math.inf and wait > min(allowed, asked):
-                raise refusals.wait_too_long(policy, wait, min(allowed, asked))
-        for pool, match in matches.items():
-            seat = pool.seats.claim(match.nodes, policy.name, ticket.num_prompt_tokens, now)
-            if seat is not None:
-                ticket.seat = seat
+        for pool, match in self._selection(now).look_up(ticket).items():
+            ticket.seat = pool.seats.claim(match.nodes, policy.name, ticket.num_prompt_tokens, now)
+            if ticket.seat:
                 break
+        if lane and not request.shadow:
+            self._check_wait(ticket, lane, now)
         if policy.priority is Priority.INTERACTIVE:
             self._reserve.arrived(ticket.num_prompt_tokens + ticket.num_output_tokens, now)
         self.waiting.add(ticket, lane, now)
@@ -140,6 +142,20 @@ class Scheduler:
             if needed > share_tokens:
                 raise refusals.over_kv_share(needed, share_tokens)
 
+    def _check_wait(self, ticket: Ticket, lane: Lane, now: float) -> None:
+        allowed = lane.drain.allowed_seconds(ticket.profile.policy, now)
+        if allowed is None:
+            return
+        allowed, wait = min(allowed, ticket.deadline - now), lane.wait_seconds(ticket, now)
+        if wait > allowed:
+            self._drop_seat(ticket)
+            raise refusals.wait_too_long(ticket.profile.policy, wait, allowed)
+
+    def _drop_seat(self, ticket: Ticket) -> None:
+        for pool in self.pools.values():
+            pool.seats.drop(ticket.seat)
+        ticket.seat = None
+
     def _selection(self, now: float) -> Selection:
         pools = [pool for pool in self.pools.values() if pool.available]
         capacity = self.capacity_tokens
@@ -187,9 +203,7 @@ class Scheduler:
         return usage
 
     def _dequeue(self, ticket: Ticket, now: float, *, served: bool) -> None:
-        for pool in self.pools.values():
-            pool.seats.drop(ticket.seat)
-        ticket.seat = None
+        self._drop_seat(ticket)
         if neighbours := self.waiting.remove(ticket, now, served=served):
             selection = self._selection(now)
             for neighbour in neighbours:

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from dataclasses import dataclass
+from itertools import islice
 
 from kvgate.admission.ticket import Run
 
@@ -116,6 +117,12 @@ class PrefillClock:
             done.append(run)
         self._unassigned_tokens = 0.0  # the rest was not ours
         return done
+
+    def queued(self, num_waiting: int, at: float) -> None:
+        """The engine had not begun this many requests, whatever the learned rate says."""
+        newest = islice(reversed(self._pending.values()), num_waiting)
+        if tokens := sum(sent.num_uncached_tokens for sent in newest):
+            self._busy_until = max(self._busy_until, at + tokens / self.tokens_per_second)
 
     def forget(self, run: Run) -> _Sent | None:
         sent = self._pending.pop(run, None)

@@ -23,7 +23,7 @@ class Waiting:
         self._num_bytes = 0
         self._by_deadline: list[Ticket] = []
         self._floor_credit = [0.0] * len(Priority)
-        self._service_level = [0.0] * len(Priority)  # of the least served lane of each class
+        self.service_levels = [0.0] * len(Priority)  # of the least served lane of each class
 
     def __len__(self) -> int:
         return len(self.tickets)
@@ -35,7 +35,7 @@ class Waiting:
     def add(self, ticket: Ticket, lane: Lane, now: float, *, front: bool = False) -> None:
         if not lane:
             # Idling earns no credit.
-            level = self._service_level[lane.rank]
+            level = self.service_levels[lane.rank]
             lane.profile.service = max(lane.profile.service, level)
         lane.add(ticket, now, front=front)
         self.lanes[lane] = None
@@ -81,7 +81,7 @@ class Waiting:
     def _charge(self, ticket: Ticket, lane: Lane) -> None:
         rank, cost = lane.rank, ticket.cost
         least = min(other.profile.service for other in self.lanes if other.rank == rank)
-        self._service_level[rank] = max(self._service_level[rank], least)
+        self.service_levels[rank] = max(self.service_levels[rank], least)
         lane.profile.charge(cost)
         self._floor_credit[rank] = max(0.0, self._floor_credit[rank] - cost)
         for lower in {other.rank for other in self.lanes if other.rank > rank}:

@@ -1,0 +1,75 @@
+import pytest
+
+from kvgate_loadtest.harness import Setup, simulate
+from kvgate_loadtest.harness.studies import service_ratio
+from kvgate_loadtest.results import summarise, summarise_by_tenant
+from kvgate_loadtest.workloads import Sizes, build
+
+ALONE = Setup(tenants=None)
+
+
+def run(workload, setup=None, **sizes):
+    return summarise(simulate(build(workload, sizes=Sizes(**sizes)), setup).results)
+
+
+@pytest.mark.parametrize(
+    ("workload", "figure", "on_the_rig"),
+    [
+        ("overload", "good_tokens", 107_000),
+        ("documents", "seconds", 99),
+        ("agents", "seconds", 135),
+    ],
+)
+def test_with_no_proxy_the_simulator_agrees_with_the_rig(workload, figure, on_the_rig):
+    assert getattr(run(workload, ALONE), figure) == pytest.approx(on_the_rig, rel=0.1)
+
+
+def test_light_traffic_is_not_held_back():
+    gated, alone = run("light"), run("light", ALONE)
+    assert gated.ok == gated.sent
+    assert gated.ttft_p50 <= alone.ttft_p50 + 0.003
+
+
+def test_overload_is_shed_at_once_and_what_is_served_is_good():
+    gated = run("overload", duration=0.5)
+    assert gated.good_tokens > 2.5 * run("overload", ALONE, duration=0.5).good_tokens
+    assert gated.good >= 0.98 * gated.ok
+    assert gated.refusal_p50 == 0
+
+
+@pytest.mark.parametrize("delay", [{"network_seconds": 0.2}, {"frontend_seconds": 0.3}])
+def test_pacing_does_not_starve_a_distant_or_slow_vllm(delay):
+    near = run("overload", duration=0.4)
+    assert run("overload", Setup(**delay), duration=0.4).good_tokens > 0.9 * near.good_tokens
+
+
+@pytest.mark.parametrize(
+    "setup",
+    [Setup(), Setup(stream=False), Setup(stream=False, metrics=False), Setup(num_replicas=2)],
+)
+@pytest.mark.parametrize("workload", ["documents", "agents"])
+def test_prefixes_are_computed_about_once(workload, setup):
+    summary = run(workload, setup)
+    assert summary.ok == summary.sent
+    assert summary.cached_share > 0.8
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_long_answers_are_seldom_preempted(stream):
+    traffic = build("reasoning", sizes=Sizes(load=0.6))
+    assert (
+        4 * simulate(traffic, Setup(stream=stream)).preemptions
+        < simulate(traffic, ALONE).preemptions
+    )
+
+
+def test_interactive_tenants_are_served_beside_agents_and_a_batch():
+    tenants = summarise_by_tenant(simulate(build("platform")).results)
+    assert all(summary.ok == summary.sent for summary in tenants.values())
+    assert all(tenants[name].good == tenants[name].sent for name in ("chat", "rag"))
+    assert tenants["agents"].seconds < 0.7 * tenants["batch"].seconds
+
+
+@pytest.mark.parametrize("prompts", [("cached", "ordinary"), ("huge", "ordinary")])
+def test_service_follows_the_weights(prompts):
+    assert service_ratio(*prompts, seconds=40) == pytest.approx(3, rel=0.1)
