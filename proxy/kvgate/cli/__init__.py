@@ -4,15 +4,17 @@ from typing import Annotated
 
 import typer
 
+from kvgate.cli.check import check
 from kvgate.cli.demo import demo
 from kvgate.cli.keygen import keygen
 from kvgate.cli.load import load
+from kvgate.cli.plan import plan
 from kvgate.cli.serve import serve
 
 # A traceback with local variables could show keys.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
-for command in (serve, demo, load, keygen):
+for command in (serve, check, plan, demo, load, keygen):
     app.command()(command)
 
 

@@ -1,0 +1,35 @@
+import json
+from typing import Annotated
+
+import typer
+
+from kvgate.cli import process
+from kvgate.cli.options import ConfigFile, Upstreams, read_settings
+
+_MAX_SECONDS = 600
+
+
+def check(
+    upstreams: Upstreams = None,
+    config: ConfigFile = None,
+    seconds: Annotated[float, typer.Option(help="How long to watch the metrics.")] = 5,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Check the settings and each vLLM server, and name what limits it now."""
+    from kvgate.settings import SettingsError
+
+    if not 0 < seconds <= _MAX_SECONDS:
+        process.fail(f"--seconds must be over 0 and at most {_MAX_SECONDS}", process.EXIT_BAD_INPUT)
+    try:
+        settings = read_settings(config, upstreams)
+    except SettingsError as error:
+        process.fail(error, process.EXIT_BAD_INPUT)
+
+    from kvgate.sizing.check_report import render, report
+    from kvgate.sizing.survey import survey
+    from kvgate.sizing.text import printable
+
+    result = report(process.run(survey(settings, seconds)), settings.models)
+    typer.echo(json.dumps(result, indent=2) if as_json else printable(render(result)))
+    if not result["can_serve"]:
+        raise typer.Exit(process.EXIT_FAILED)

@@ -1,0 +1,111 @@
+"""Everything that `kvgate check` learnt about one server, and what follows from it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from kvgate.admission.model import Reading
+from kvgate.sizing.findings import Code, Finding, diagnose, diagnose_drafts
+from kvgate.sizing.history import History
+from kvgate.upstream import Facts, Scrape
+
+_SERIES = {
+    "kv_usage": "vllm:kv_cache_usage_perc",
+    "num_running": "vllm:num_requests_running",
+    "num_waiting": "vllm:num_requests_waiting",
+    "preemptions_total": "vllm:num_preemptions_total",
+    "generation_tokens_total": "vllm:generation_tokens_total",
+    "prompt_tokens_total": "vllm:prompt_tokens_total",
+    "cached_tokens_total": "vllm:prompt_tokens_cached_total",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Watch:
+    """The metrics over a few seconds. Empty if /metrics could not be read."""
+
+    scrapes: list[Scrape] = field(default_factory=list)
+    first: History = field(default_factory=History)
+    last: History = field(default_factory=History)
+
+    def readings(self, rank: int) -> list[Reading]:
+        return [scrape.readings[rank] for scrape in self.scrapes if rank in scrape.readings]
+
+
+@dataclass(frozen=True, slots=True)
+class Counting:
+    source: str
+    matches: bool | None  # whether local counts equal vLLM's; None if they were not compared
+
+
+@dataclass(frozen=True, slots=True)
+class Checkup:
+    name: str
+    facts: Facts | None = None
+    problem: str | None = None  # why kvgate could not use the server
+    watch: Watch = field(default_factory=Watch)
+    counting: Counting | None = None
+    kv_cache_tokens: int | None = None  # from the settings
+    max_num_seqs: int | None = None  # from the settings
+
+    @property
+    def missing_metrics(self) -> list[str]:
+        if self.facts is None:
+            return []
+        scrape = self.facts.scrape
+        reading = next(iter(scrape.readings.values()), Reading())
+        missing = [series for name, series in _SERIES.items() if getattr(reading, name) is None]
+        return missing if scrape.cache_config else ["vllm:cache_config_info", *missing]
+
+    def findings(self) -> list[Finding]:
+        found = []
+        if self.problem:
+            advice = "kvgate would send this upstream nothing until that is put right."
+            found.append(Finding(Code.CANNOT_SERVE, f"{self.problem}.", advice))
+        if self.facts:
+            found += [*self._set_up(self.facts), *self._counts(), *self._load(self.facts)]
+        return found
+
+    def _set_up(self, facts: Facts) -> Iterator[Finding]:
+        warning = facts.capacity(self.kv_cache_tokens).warning
+        if not facts.scrape.readings:
+            yield Finding(
+                Code.MISSING_METRICS,
+                "/metrics shows no engine series, so kvgate cannot see the cache or the load.",
+                warning or "Start vLLM without --disable-log-stats.",
+            )
+            return
+        if missing := self.missing_metrics:
+            yield Finding(
+                Code.MISSING_METRICS,
+                f"/metrics lacks {', '.join(missing)}.",
+                "kvgate serves without them, on its own estimates. A current vLLM has them all.",
+            )
+        if warning:
+            evidence = "/metrics gives no exact size for the KV cache."
+            yield Finding(Code.UNCERTAIN_CAPACITY, evidence, warning)
+
+    def _counts(self) -> Iterator[Finding]:
+        if self.counting is None or self.counting.matches:
+            return
+        evidence = f"Prompts are counted by {self.counting.source}."
+        if self.counting.matches is None:
+            advice = "Set this model's tokenizer in the settings, to save vLLM a call per request."
+            yield Finding(Code.REMOTE_COUNTING, evidence, advice)
+        else:
+            advice = (
+                "If vLLM was started with --chat-template or --tokenizer, give the same as this "
+                "model's chat_template or tokenizer in the settings."
+            )
+            yield Finding(Code.COUNT_MISMATCH, evidence, advice)
+
+    def _load(self, facts: Facts) -> Iterator[Finding]:
+        for rank in facts.ranks:
+            readings = self.watch.readings(rank)
+            if len(readings) < 2:
+                continue
+            engine = f"Engine {rank}: " if len(facts.ranks) > 1 else ""
+            for finding in diagnose(
+                readings, prefix_caching=facts.prefix_caching, max_num_seqs=self.max_num_seqs
+            ):
+                yield replace(finding, evidence=engine + finding.evidence)
+        yield from diagnose_drafts(self.watch.first, self.watch.last)

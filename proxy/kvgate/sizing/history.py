@@ -1,0 +1,65 @@
+"""What vLLM's /metrics page says about past requests: their lengths, and speculation."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+from prometheus_client.parser import text_string_to_metric_families
+
+_PROMPTS = "vllm:request_prompt_tokens_bucket"
+_ANSWERS = "vllm:request_generation_tokens_bucket"
+_DRAFTED = "vllm:spec_decode_num_draft_tokens_total"
+_ACCEPTED = "vllm:spec_decode_num_accepted_tokens_total"
+
+
+@dataclass(frozen=True, slots=True)
+class Lengths:
+    """Upper bounds in tokens, since a histogram only tells the bucket."""
+
+    num_requests: int
+    p50: int
+    p99: int
+    longest: int
+
+
+@dataclass(frozen=True, slots=True)
+class History:
+    """Since the server started, over all its engines."""
+
+    prompts: Lengths | None = None
+    answers: Lengths | None = None
+    num_draft_tokens: float = 0.0
+    num_accepted_tokens: float = 0.0
+
+
+def read_history(page: bytes, window: int) -> History:
+    # By series, then by bucket. A counter has the one bucket +Inf.
+    sums: defaultdict[str, defaultdict[float, float]] = defaultdict(lambda: defaultdict(float))
+    for line in page.decode(errors="replace").splitlines():
+        if not line.startswith((_PROMPTS, _ANSWERS, _DRAFTED, _ACCEPTED)):
+            continue
+        try:
+            (family,) = text_string_to_metric_families(line + "\n")
+            sample = family.samples[0]
+            bound = float(sample.labels.get("le", "inf"))
+        except (ValueError, IndexError):
+            continue
+        if 0 <= sample.value < math.inf and bound >= 0:
+            sums[sample.name][bound] += sample.value
+    return History(
+        _lengths(sums[_PROMPTS], window),
+        _lengths(sums[_ANSWERS], window),
+        sums[_DRAFTED][math.inf],
+        sums[_ACCEPTED][math.inf],
+    )
+
+
+def _lengths(buckets: dict[float, float], window: int) -> Lengths | None:
+    total = max(buckets.values(), default=0)
+    if not total:
+        return None
+
+    def quantile(share: float) -> int:
+        return int(min(window, *(le for le, count in buckets.items() if count >= share * total)))
+
+    return Lengths(int(total), quantile(0.5), quantile(0.99), quantile(1))

@@ -1,0 +1,79 @@
+"""For a model that does not fit: each single change that would make it fit."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from kvgate.sizing.architecture import Architecture
+from kvgate.sizing.deployment import Deployment
+from kvgate.sizing.memory import Memory, divide_memory, layout_problem
+
+RISKY_UTILIZATION = 0.95
+_MAX_PERCENT = 98
+_NODE_GPUS = 8
+_MAX_GPUS = 128
+
+
+@dataclass(frozen=True, slots=True)
+class Remedy:
+    term: str
+    flags: str
+    note: str
+
+
+def find_remedies(model: Architecture, deployment: Deployment, memory: Memory) -> list[Remedy]:
+    remedies = [
+        *_higher_fraction(model, deployment),
+        *_quantised(model, deployment, memory),
+        *_more_gpus(model, deployment),
+    ]
+    if longest := memory.longest_context:
+        note = "the longest context, with room for one such sequence"
+        remedies.append(Remedy("context", f"--max-model-len {longest}", note))
+    return remedies
+
+
+def _higher_fraction(model: Architecture, deployment: Deployment) -> Iterator[Remedy]:
+    def fits(percent: int) -> bool:
+        return divide_memory(model, replace(deployment, gpu_memory_utilization=percent / 100)).fits
+
+    percent = 1 + bisect_left(range(1, _MAX_PERCENT + 1), True, key=fits)
+    if percent <= _MAX_PERCENT:
+        is_risky = percent / 100 >= RISKY_UTILIZATION
+        note = "risks running out of memory" if is_risky else "the lowest that fits"
+        yield Remedy("fraction", f"--gpu-memory-utilization {percent / 100:g}", note)
+
+
+def _quantised(model: Architecture, deployment: Deployment, memory: Memory) -> Iterator[Remedy]:
+    if memory.kv_element_bytes > 1:
+        trial = replace(deployment, kv_cache_dtype="fp8")
+        yield from _if_fits(model, trial, "cache", "--kv-cache-dtype fp8", "an 8-bit cache")
+    if not model.quantization_config.values:
+        for method, what in (("fp8", "8-bit weights"), ("awq", "a 4-bit AWQ or GPTQ checkpoint")):
+            trial = replace(deployment, quantization=method)
+            yield from _if_fits(model, trial, "weights", f"--quantization {method}", what)
+
+
+def _more_gpus(model: Architecture, deployment: Deployment) -> Iterator[Remedy]:
+    """The fewest GPUs, with tensor parallelism inside a node and a pipeline across nodes."""
+    counts = (2, 4, *range(_NODE_GPUS, _MAX_GPUS + 1, _NODE_GPUS))
+    for num_gpus in (count for count in counts if count > deployment.num_gpus):
+        for size in (size for size in (8, 4, 2, 1) if size <= num_gpus):
+            stages = num_gpus // size
+            trial = replace(deployment, tensor_parallel_size=size, pipeline_parallel_size=stages)
+            if layout_problem(model, trial):
+                continue
+            flags = f"--tensor-parallel-size {size}"
+            if stages > 1 or deployment.pipeline_parallel_size > 1:
+                flags += f" --pipeline-parallel-size {stages}"
+            if found := _if_fits(model, trial, "gpus", flags, f"{num_gpus} GPUs"):
+                yield from found
+                return
+
+
+def _if_fits(
+    model: Architecture, trial: Deployment, term: str, flags: str, what: str
+) -> list[Remedy]:
+    memory = divide_memory(model, trial)
+    note = f"{what}: room for {memory.cache_tokens:,} tokens"
+    return [Remedy(term, flags, note)] if memory.fits else []

@@ -1,0 +1,124 @@
+"""Asks each vLLM server what `kvgate serve` would ask, and watches its metrics for a while."""
+
+import asyncio
+import contextlib
+from dataclasses import replace
+
+import aiohttp
+
+from kvgate.counting import open_counter
+from kvgate.settings import ModelSettings, Settings, UpstreamSettings
+from kvgate.sizing.checkup import Checkup, Counting, Watch
+from kvgate.sizing.history import read_history
+from kvgate.upstream import (
+    Address,
+    Facts,
+    Scrape,
+    UpstreamError,
+    VllmClient,
+    addresses_of,
+    discover,
+    open_session,
+    parse_metrics,
+)
+
+_READING_SECONDS = 0.25
+_MIN_READINGS = 4
+
+
+async def survey(settings: Settings, seconds: float) -> list[Checkup]:
+    async with open_session(settings.timeouts.connect_seconds) as session:
+        surveyor = _Surveyor(settings, session, seconds)
+        groups = await asyncio.gather(*map(surveyor.upstream, settings.upstreams))
+    return [checkup for group in groups for checkup in group]
+
+
+class _Surveyor:
+    def __init__(self, settings: Settings, session: aiohttp.ClientSession, seconds: float) -> None:
+        self._settings = settings
+        self._session = session
+        self._seconds = seconds
+        self._loading = asyncio.Lock()  # a large fleet must not hold all its tokenizers at once
+
+    async def upstream(self, upstream: UpstreamSettings) -> list[Checkup]:
+        addresses = [Address(upstream.name, upstream.url)]
+        if upstream.discover:
+            try:
+                addresses = await addresses_of(upstream.name, upstream.url)
+            except (OSError, UnicodeError) as error:
+                return [Checkup(upstream.name, problem=f"its name does not resolve ({error})")]
+        return await asyncio.gather(*(self._replica(address, upstream) for address in addresses))
+
+    async def _replica(self, address: Address, upstream: UpstreamSettings) -> Checkup:
+        client = VllmClient(
+            self._session,
+            address.url,
+            api_key=upstream.api_key.get_secret_value() if upstream.api_key else None,
+            host=address.host,
+            lookup_seconds=self._settings.timeouts.connect_seconds,
+        )
+        checkup = Checkup(
+            address.name,
+            kv_cache_tokens=upstream.kv_cache_tokens,
+            max_num_seqs=upstream.max_num_seqs,
+        )
+        try:
+            facts = await discover(client)
+            checkup = replace(checkup, facts=facts)
+            await client.check_health()
+            if facts.scrape.asleep:
+                return replace(checkup, problem="vLLM is asleep")
+            checkup = replace(checkup, watch=await self._watch(client, facts))
+            await self._probe(client, facts, checkup.watch)
+            return replace(checkup, counting=await self._compare_counts(client, facts))
+        except UpstreamError as error:
+            return replace(checkup, problem=str(error))
+
+    async def _watch(self, client: VllmClient, facts: Facts) -> Watch:
+        if not facts.scrape.readings:
+            return Watch()
+        scrapes: list[Scrape] = []
+        first = last = b""
+        num_gaps = max(round(self._seconds / _READING_SECONDS), _MIN_READINGS)
+        for index in range(num_gaps + 1):
+            await asyncio.sleep(self._seconds / num_gaps if index else 0)
+            if (page := await self._page(client)) is None:
+                break
+            scrape, last = parse_metrics(page), page
+            if not scrapes or scrape.follows_restart(scrapes[-1]):
+                scrapes, first = [], page
+            scrapes.append(scrape)
+        window = facts.listing.window
+        return Watch(scrapes, read_history(first, window), read_history(last, window))
+
+    async def _page(self, client: VllmClient) -> bytes | None:
+        with contextlib.suppress(TimeoutError, aiohttp.ClientError):
+            async with asyncio.timeout(self._settings.timeouts.connect_seconds):
+                async with await client.send("GET", "/metrics", None, {}, client.api_key) as reply:
+                    return await reply.read() if reply.status == 200 else None
+        return None
+
+    async def _probe(self, client: VllmClient, facts: Facts, watch: Watch) -> None:
+        """An engine seen at work is not asked: the probe would wait behind its queue."""
+        for rank in facts.ranks:
+            work = {(r.generation_tokens_total, r.kv_usage) for r in watch.readings(rank)}
+            if len(work) <= 1:
+                pin = rank if len(facts.ranks) > 1 else None
+                await client.probe(facts.model, pin, self._settings.timeouts.stall_seconds)
+
+    async def _compare_counts(self, client: VllmClient, facts: Facts) -> Counting:
+        models = self._settings.models
+        given = next((models[n] for n in facts.listing.names if n in models), ModelSettings())
+        async with self._loading:
+            counter = await open_counter(
+                model=facts.model,
+                tokenizer=given.tokenizer or facts.listing.root,
+                chat_template=given.chat_template,
+                window=facts.listing.window,
+                remote=client.tokenize,
+            )
+        with contextlib.closing(counter):
+            if counter.local:
+                return Counting(counter.source, matches=True)
+            differs = "differs from vLLM's" in counter.source
+            return Counting(counter.source, matches=False if differs else None)

@@ -1,0 +1,220 @@
+import json
+import random
+import shlex
+
+import pytest
+from typer.testing import CliRunner
+
+from kvgate.cli import app
+from kvgate.settings import load_settings
+from kvgate.sizing.architecture import read_architecture
+from kvgate.sizing.config import Config, PlanError
+from kvgate.sizing.deployment import Deployment
+from kvgate.sizing.plan import make_plan
+from tests.sizing import models
+from tests.sizing.models import LLAMA_8B, LLAMA_70B, PUBLISHED
+
+CARD = "--gpu-memory 80 --gpu-memory-utilization 0.9 --overhead 0"
+
+
+def plan(config, gib=80, **flags):
+    return make_plan("m", read_architecture(Config(config)), Deployment(gib, **flags))
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(config, flags):
+        path = tmp_path / "config.json"
+        path.write_text(config if isinstance(config, str) else json.dumps(config))
+        return CliRunner().invoke(app, ["plan", str(path), *shlex.split(flags)])
+
+    return run
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_sizes_equal_the_published_ones(name):
+    config, billions, bytes_per_token = PUBLISHED[name]
+    result = plan(config)
+    assert result.num_parameters / 1e9 == pytest.approx(billions, rel=0.003)
+    assert result.kv_bytes_per_token == bytes_per_token
+
+
+def test_llama_8b_on_one_card(run):
+    done = run(LLAMA_8B, f"{CARD} --max-model-len 8K --json")
+    result = json.loads(done.stdout)
+    assert (done.exit_code, result["fits"], result["warnings"]) == (0, True, [])
+    assert (round(result["weights_gib"]), round(result["kv_cache_gib"])) == (15, 57)
+    assert (result["kv_cache_tokens"] // 1000, result["max_concurrency"]) == (467, 57)
+    assert result["longest_context"] == 131072
+
+
+def test_a_shorter_context_is_not_offered_when_the_weights_do_not_fit(run):
+    done = run(LLAMA_70B, f"{CARD} --max-model-len 8192")
+    assert done.exit_code == 1
+    assert "131.4" in done.stdout
+    assert "a shorter context cannot help" in done.stdout
+    assert "--max-model-len" not in done.stdout
+    assert "--tensor-parallel-size 2" in done.stdout
+
+
+def test_each_remedy_fits_and_the_numbers_are_tight(run):
+    flags = "--gpu-memory 36"
+    result = json.loads(run(LLAMA_8B, f"{flags} --gpu-memory-utilization 0.8 --json").stdout)
+    remedies = {remedy["term"]: remedy["flags"] for remedy in result["remedies"]}
+    assert set(remedies) == {"fraction", "cache", "weights", "gpus", "context"}
+
+    def fits(change):
+        return run(LLAMA_8B, f"{flags} --gpu-memory-utilization 0.8 {change}").exit_code == 0
+
+    assert all(fits(remedy["flags"]) for remedy in result["remedies"])
+    assert not fits(f"--max-model-len {result['longest_context'] + 1}")
+    assert not fits(f"--gpu-memory-utilization {float(remedies['fraction'].split()[1]) - 0.01}")
+
+
+def test_more_gpus_than_kv_heads_replicate_the_cache_and_a_pipeline_does_not():
+    wide = plan(LLAMA_8B, tensor_parallel_size=16)
+    assert wide.kv_bytes_per_token == 2 * 131072
+    assert "replicated" in wide.warnings[0]
+    assert "--pipeline-parallel-size" in wide.warnings[0]
+    deep = plan(LLAMA_8B, tensor_parallel_size=8, pipeline_parallel_size=2)
+    assert (deep.kv_bytes_per_token, deep.warnings, deep.overhead_gib) == (131072, [], 32)
+    assert deep.kv_cache_tokens == pytest.approx(2 * wide.kv_cache_tokens, rel=0.01)
+
+
+def test_the_tightest_pipeline_stage_sets_the_capacity():
+    result = plan(LLAMA_8B, pipeline_parallel_size=3)  # 11, 11 and 10 layers
+    first_gib = 80 * 0.92 - 2 - (11 * 218_112_000 + 128256 * 4096) * 2 / 2**30
+    assert result.kv_cache_tokens == pytest.approx(first_gib * 2**30 / (11 * 4096), abs=1)
+
+
+def test_every_gpu_holds_the_whole_latent_cache():
+    result = plan(models.DEEPSEEK_V3, 140, tensor_parallel_size=8)
+    assert (result.fits, result.max_model_len) == (True, 163840)
+    assert result.kv_bytes_per_token == 8 * 61 * (512 + 64) * 2
+    assert "MLA" in result.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("config", "num_full", "num_sliding", "window"),
+    [
+        (models.QWEN_7B, 28, 0, 0),
+        (models.MISTRAL_7B, 0, 32, 4096),
+        (models.GEMMA2_9B, 21, 21, 4096),
+        (models.GEMMA3_4B, 5, 29, 1024),
+        (models.gpt_oss(24, 32), 12, 12, 128),
+    ],
+)
+def test_sliding_layers_hold_their_window_and_one_chunk(config, num_full, num_sliding, window):
+    result = plan(config, max_model_len=8192, max_num_batched_tokens=512)
+    layer_bytes = result.kv_bytes_per_token / (num_full + num_sliding)
+    expected = layer_bytes * (num_full * 8192 + num_sliding * (window + 511))
+    assert result.sequence_gib == pytest.approx(expected / 2**30, abs=0.001)
+
+
+def test_rope_scaling_lengthens_the_window_unless_it_is_already_counted():
+    linear = {"rope_scaling": {"type": "linear", "factor": 2}}
+    assert plan(models.QWEN_7B | linear).max_model_len == 65536
+    assert plan(models.GEMMA3_4B).max_model_len == 131072
+
+
+def compressed(ignore=("lm_head",), **weights):
+    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    return {"quant_method": "compressed-tensors", "config_groups": groups, "ignore": list(ignore)}
+
+
+@pytest.mark.parametrize(
+    ("config", "scheme", "gigabytes"),
+    [
+        (LLAMA_8B, {"quant_method": "awq", "bits": 4, "group_size": 128}, 5.73),
+        (LLAMA_70B, {"quant_method": "gptq", "bits": 4, "group_size": 128}, 39.8),
+        (models.MIXTRAL, {"quant_method": "awq", "modules_to_not_convert": ["gate"]}, 24.65),
+        (LLAMA_8B, {"quant_method": "fp8"}, 9.08),
+        (LLAMA_8B, compressed(num_bits=8, type="float"), 9.08),
+        (LLAMA_8B, compressed(num_bits=4, type="int", group_size=128), 5.70),
+        (LLAMA_8B, compressed(["lm_head", "re:.*self_attn"], num_bits=8), 9.08 + 1.34),
+        (LLAMA_8B, {"quant_method": "modelopt", "quant_algo": "NVFP4"}, 6.03),
+        (models.gpt_oss(36, 128), models.gpt_oss(36, 128)["quantization_config"], 65.25),
+    ],
+)
+def test_a_quantised_checkpoint_is_sized_as_stored_and_needs_no_flag(config, scheme, gigabytes):
+    result = plan(config | {"quantization_config": scheme}, quantization="fp8")
+    assert result.weights_gib * 2**30 / 1e9 == pytest.approx(gigabytes, rel=0.005)
+    assert "--quantization" not in result.command
+    assert all(remedy.term != "weights" for remedy in result.remedies)
+
+
+def test_dtypes_scale_the_weights_and_the_cache():
+    wide = plan(LLAMA_8B, dtype="float32")
+    assert (round(wide.weights_gib), wide.kv_bytes_per_token) == (30, 262144)
+    assert plan(LLAMA_8B | {"torch_dtype": "float32"}).kv_bytes_per_token == 131072
+    small = plan(LLAMA_8B, kv_cache_dtype="fp8", quantization="fp8")
+    assert small.kv_bytes_per_token == 65536
+    assert small.command.endswith("--kv-cache-dtype fp8 --quantization fp8")
+
+
+def test_a_high_fraction_draws_a_warning():
+    assert not plan(LLAMA_8B, gpu_memory_utilization=0.94).warnings
+    assert "out of memory" in plan(LLAMA_8B, gpu_memory_utilization=0.95).warnings[0]
+
+
+def test_the_commands_survive_a_shell_and_agree_on_the_cap(tmp_path, monkeypatch):
+    folder = tmp_path / "my model's $(copy); [b]"
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(LLAMA_8B))
+    flags = ["--gpu", "NVIDIA h100", "--max-num-seqs", "48", "--json"]
+    result = json.loads(CliRunner().invoke(app, ["plan", str(folder), *flags]).stdout)
+    assert shlex.split(result["command"])[2] == str(folder)
+    assert result["command"].endswith("--max-num-seqs 48")
+    monkeypatch.setenv(*shlex.split(result["kvgate_command"])[1].split("=", 1))
+    assert load_settings(None).upstreams[0].max_num_seqs == 48
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "expected"),
+    [
+        (LLAMA_8B, "--tensor-parallel-size 3", "does not divide the model's 32 attention heads"),
+        (PUBLISHED["Phi-4"][0], "--tensor-parallel-size 4", "10 KV heads"),
+        (LLAMA_8B, "--tensor-parallel-size 0", "--tensor-parallel-size must be"),
+        (LLAMA_8B, "--pipeline-parallel-size 33", "32 layers"),
+        (LLAMA_8B, "--max-model-len 1M", "more than the model's 131,072"),
+        (LLAMA_8B, "--max-model-len long", "number of tokens"),
+        (LLAMA_8B, "--gpu-memory nan", "--gpu-memory must be"),
+        (LLAMA_8B, "--gpu-memory-utilization 90", "a fraction"),
+        (LLAMA_8B, "--overhead -1", "--overhead must be"),
+        (LLAMA_8B, "--gpu H100", "not both"),
+        (LLAMA_8B, "--kv-cache-dtype int3", "must be one of"),
+        ("{", "", "not valid JSON"),
+        ("[]", "", "JSON object"),
+        ({}, "", "no model_type"),
+        ({"model_type": "llama"}, "", "lacks hidden_size"),
+        (LLAMA_8B | {"hidden_size": "big"}, "", "hidden_size must be a whole number"),
+        (LLAMA_8B | {"model_type": "novel"}, "", "will not guess"),
+        (LLAMA_8B | {"model_type": "jamba", "mamba_d_state": 16}, "", "hybrid Mamba"),
+        (LLAMA_8B | {"layer_types": ["linear_attention"] * 32}, "", "linear_attention"),
+        (LLAMA_8B | {"quantization_config": {"quant_method": "aqlm"}}, "", "'aqlm'"),
+    ],
+)
+def test_bad_input_is_named_and_is_not_mistaken_for_a_poor_fit(run, config, flags, expected):
+    done = run(config, f"--gpu-memory 80 {flags}")
+    assert (done.exit_code, done.stdout) == (2, "")
+    assert expected in done.stderr
+
+
+def test_a_missing_file_is_not_looked_up_on_the_hub():
+    done = CliRunner().invoke(app, ["plan", "absent/config.json", "--gpu", "L4"])
+    assert done.exit_code == 2
+    assert "not a file, a folder or a hub id" in done.stderr
+
+
+def test_a_damaged_config_gives_a_plan_or_an_explanation():
+    rng = random.Random(1)
+    junk = [None, 0, -1, 1, 1.5, True, "x", [], [1], {"a": 1}, 10**30, float("nan")]
+    outcomes = set()
+    for _ in range(400):
+        config = dict(rng.choice(list(PUBLISHED.values()))[0])
+        config[rng.choice([*config, "text_config", "vision_config", "head_dim"])] = rng.choice(junk)
+        try:
+            outcomes.add(plan(config, 2000).kv_bytes_per_token > 0)
+        except PlanError:
+            outcomes.add("refused")
+    assert outcomes == {True, "refused"}
