@@ -11,6 +11,7 @@ from aiohttp.http import HttpProcessingError
 
 from kvgate.server.replies import retry_headers
 from kvgate.telemetry import Metrics
+from kvgate.telemetry.page import status_page
 from kvgate.telemetry.status import Status
 
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -54,6 +55,11 @@ def main_server(
 def admin_app(
     status: Callable[[], Status], metrics: Metrics, problem: Callable[[], str | None]
 ) -> web.BaseRunner:
+    page = status_page()
+
+    async def serve_page(_: web.Request) -> web.Response:
+        return web.Response(body=page.body, headers=page.headers)
+
     async def serve_health(_: web.Request) -> web.Response:
         return probe_reply(None)
 
@@ -68,6 +74,7 @@ def admin_app(
         return web.Response(body=status().to_json(), content_type="application/json")
 
     app = web.Application()
+    app.router.add_get("/", serve_page)
     app.router.add_get("/health", serve_health)
     app.router.add_get("/ready", serve_ready)
     app.router.add_get("/metrics", serve_metrics)

@@ -1,0 +1,49 @@
+"""The status page: one document, with a policy that lets it run its own code and nothing else."""
+
+import base64
+import hashlib
+from dataclasses import dataclass
+from importlib.resources import files
+from string import Template
+
+_SCRIPTS = ("dom.js", "timeline.js", "words.js", "replicas.js", "traffic.js", "main.js")
+
+
+@dataclass(frozen=True)
+class Page:
+    body: bytes
+    headers: dict[str, str]
+
+
+def status_page() -> Page:
+    style, script = _read("page.css"), "\n".join(map(_read, _SCRIPTS))
+    policy = (
+        "default-src 'none'",
+        f"script-src {_hash(script)}",
+        f"style-src {_hash(style)}",
+        "connect-src 'self'",
+        "img-src data:",  # the empty icon, which keeps browsers from asking for one
+        "base-uri 'none'",
+        "form-action 'none'",
+        "frame-ancestors 'none'",
+        # With these the browser refuses to parse any string as markup.
+        "require-trusted-types-for 'script'",
+        "trusted-types 'none'",
+    )
+    return Page(
+        body=Template(_read("page.html")).substitute(style=style, script=script).encode(),
+        headers={
+            "Content-Type": "text/html; charset=utf-8",
+            "Content-Security-Policy": "; ".join(policy),
+            "X-Content-Type-Options": "nosniff",
+            "Cache-Control": "no-cache",
+        },
+    )
+
+
+def _read(name: str) -> str:
+    return files(__name__).joinpath(name).read_text(encoding="utf-8")
+
+
+def _hash(source: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
