@@ -87,6 +87,16 @@ def test_an_aged_request_gathers_room_under_a_flood_of_cached_ones():
     assert number > 10  # it was overtaken until then
 
 
+def test_small_requests_use_the_room_that_a_large_one_gathers_until_it_is_aged():
+    gate = Gate(TenantPolicy("t"), TenantPolicy("u", Priority.BATCH))
+    gate.send(4000)
+    gate.send(8000)
+    assert gate.send(100) in gate.started
+    assert gate.send(100, tenant="u") not in gate.started
+    gate.wait(1.5)
+    assert gate.send(100) not in gate.started
+
+
 def test_room_is_kept_for_interactive_demand():
     gate = Gate(CHAT, BATCH)
     gate.end(gate.send(1500, tenant="chat"))

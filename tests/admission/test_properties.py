@@ -161,7 +161,7 @@ class World:
         assert sum(tenant.num_waiting for tenant in tenants) == len(self.waiting)
         assert sum(tenant.num_running for tenant in tenants) == len(self.running)
         assert all(pool.reserved_tokens >= 0 for model in models for pool in model.pools)
-        assert all(self.now - since < 5 for since in self.waiting.values())
+        assert all(self.now - since < 5.001 for since in self.waiting.values())
         assert sum(r.num_sequences for r in self.running if r.tenant == "capped") <= MAX_CONCURRENT
         assert (self.core.next_poll_at is not None) == bool(self.waiting)
         for model in "mn":

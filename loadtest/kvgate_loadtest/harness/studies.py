@@ -14,7 +14,7 @@ from kvgate.admission.pool import Pool
 from kvgate.admission.reserve import InteractiveReserve
 from kvgate.admission.seats import Returns
 from kvgate_loadtest.harness.simulation import Report, Setup, simulate
-from kvgate_loadtest.results import Objective, Result, Status, summarise, summarise_by_tenant
+from kvgate_loadtest.results import Result, Status, summarise, summarise_by_tenant
 from kvgate_loadtest.sim.engine import EngineConfig
 from kvgate_loadtest.workloads import WORKLOADS, Conversation, Sizes, Span, Turn, build
 
@@ -23,15 +23,15 @@ Rows = Iterator[tuple[str, ...]]
 LARGE = EngineConfig(num_blocks=2**17 + 1, max_num_seqs=1024, max_num_batched_tokens=8192)
 
 
-def describe(workload: str, reports: list[Report], objective: Objective = Objective()) -> str:
+def describe(workload: str, reports: list[Report]) -> str:
     """The figures that a workload is judged by, as medians."""
-    whole = [summarise(report.results, objective) for report in reports]
+    whole = [summarise(report.results) for report in reports]
     if workload in ("light", "overload", "shifting"):
         goodput = median(each.good_tokens for each in whole) / 1000
         share = median(each.good / max(1, each.ok) for each in whole)
         ttft = median(each.ttft_p50 or 0 for each in whole)
         return f"goodput {goodput:.0f}k, {share:.0%} of served good, p50 {ttft:.2f} s"
-    by_tenant = [summarise_by_tenant(report.results, objective) for report in reports]
+    by_tenant = [summarise_by_tenant(report.results) for report in reports]
     parts = []
     for tenant in by_tenant[0]:
         runs = [each[tenant] for each in by_tenant]

@@ -17,7 +17,7 @@ _PREVIOUS: Floats = np.concatenate(([-1.0], _HORIZONS[:-1]))
 
 # An overflow among short answers clears in a few steps; one among long answers stalls a stream for
 # seconds. So the margin, in standard deviations, grows with the horizon.
-SAFETY_SIGMAS: Floats = np.interp(_HORIZONS, (16, 256), (1.0, 2.0))
+SAFETY_SIGMAS: Floats = np.interp(_HORIZONS, (16, 256), (1.0, 2.5))
 # A peak that a request is unlikely to see is no reason to hold it.
 MIN_SURVIVAL = 0.05
 

@@ -6,6 +6,7 @@ running, aborted or cut-off answer counts for the part of a range that it has co
 """
 
 import math
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,7 +31,7 @@ KEPT_AFTER_SURPRISE = 0.2
 def _prior_ends() -> Floats:
     spread = PRIOR_SIGMA * math.sqrt(2)
     alive = [math.erfc(math.log(edge / PRIOR_MEDIAN_TOKENS) / spread) / 2 for edge in _EDGES[1:]]
-    return 1 - np.array(alive) / np.array([1.0, *alive[:-1]])
+    return np.array([1 - after / before for before, after in pairwise([1.0, *alive])])
 
 
 _PRIOR_ENDS = _prior_ends()

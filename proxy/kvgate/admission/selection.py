@@ -1,7 +1,7 @@
 """Who is next, and where: one pass over the front of a model's queue.
 
 The order is class, then the least served tenant, then cached prefixes, then arrival. The first
-request that does not fit a pool closes it for this pass, so that freed room gathers for it.
+request that does not fit a pool blocks it for this pass, so that freed room gathers for it.
 """
 
 import math
@@ -33,6 +33,26 @@ class Choice:
     match: Match
 
 
+@dataclass(frozen=True, slots=True)
+class Blocker:
+    """The first request that did not fit a pool. A few of its own tenant's may still pass it."""
+
+    ticket: Ticket
+    passed_by_seated: bool = False  # it waits for their seats, so holding them helps nobody
+    passed_by_smaller: bool = False  # the room that it is gathering would otherwise lie idle
+
+    def is_final_for(self, ticket: Ticket) -> bool:
+        lenient = self.passed_by_seated or self.passed_by_smaller
+        return not lenient or ticket.profile is not self.ticket.profile
+
+    def lets_pass(self, ticket: Ticket) -> bool:
+        if self.is_final_for(ticket):
+            return False
+        if self.passed_by_seated:
+            return ticket.seat is not None
+        return 2 * ticket.num_prompt_tokens <= self.ticket.num_prompt_tokens
+
+
 @dataclass(slots=True)
 class Selection:
     waiting: Waiting
@@ -43,17 +63,15 @@ class Selection:
     interactive_share: float
     now: float
     limit: Limit = Limit.NOTHING
-    _closed: dict[Pool, Limit] = field(default_factory=dict)
+    _blockers: dict[Pool, Blocker] = field(default_factory=dict)
     _matches: dict[Ticket, dict[Pool, Match]] = field(default_factory=dict)
 
     def choose(self) -> Choice | None:
         for ticket, aged in self._candidates():
+            if self._is_over(ticket):
+                break
             if choice := self._place(ticket, aged):
                 return choice
-            if sum(why is not Limit.CONVERSATIONS for why in self._closed.values()) == len(
-                self.pools
-            ):
-                break
         return None
 
     def look_up(self, ticket: Ticket) -> dict[Pool, Match]:
@@ -168,15 +186,24 @@ class Selection:
             if self.now < ticket.leaves_home_at:
                 pools = [home]
         for pool in pools:
-            closed = self._closed.get(pool)
-            if closed is None or (closed is Limit.CONVERSATIONS and ticket.seat in pool.seats):
+            blocker = self._blockers.get(pool)
+            if blocker is None or blocker.lets_pass(ticket):
                 claims = self.claims(ticket, pool, aged=aged)
                 limit = pool.limit(ticket, matches[pool], claims, self.now)
                 if limit is Limit.NOTHING:
                     return Choice(ticket, pool, matches[pool])
                 self._note(limit)
-                self._closed[pool] = limit
+                self._blockers[pool] = self._blocker(ticket, limit, aged)
         return None
+
+    def _blocker(self, ticket: Ticket, limit: Limit, aged: bool) -> Blocker:
+        waited = self.now - ticket.arrived_at
+        patient = not aged and waited < ticket.profile.policy.standing_wait_seconds
+        return Blocker(ticket, limit is Limit.CONVERSATIONS, patient and limit is Limit.KV_CACHE)
+
+    def _is_over(self, ticket: Ticket) -> bool:
+        blockers = self._blockers.values()
+        return len(blockers) == len(self.pools) and all(b.is_final_for(ticket) for b in blockers)
 
     def _note(self, limit: Limit) -> None:
         if self.limit in (Limit.NOTHING, Limit.TENANT):
