@@ -57,6 +57,12 @@ def test_a_shorter_context_is_not_offered_when_the_weights_do_not_fit(run):
     assert "--tensor-parallel-size 2" in done.stdout
 
 
+def test_quantised_weights_are_offered_with_the_context_that_they_leave_room_for(run):
+    remedies = json.loads(run(LLAMA_70B, f"{CARD} --json").stdout)["remedies"]
+    assert [remedy["term"] for remedy in remedies] == ["weights", "weights", "gpus"]
+    assert all(run(LLAMA_70B, f"{CARD} {remedy['flags']}").exit_code == 0 for remedy in remedies)
+
+
 def test_each_remedy_fits_and_the_numbers_are_tight(run):
     flags = "--gpu-memory 36"
     result = json.loads(run(LLAMA_8B, f"{flags} --gpu-memory-utilization 0.8 --json").stdout)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from kvgate.admission.model import Reading
-from kvgate.sizing.findings import Code, Finding, diagnose, diagnose_drafts
+from kvgate.sizing.findings import Code, Finding, diagnose, diagnose_traffic
 from kvgate.sizing.history import History
 from kvgate.upstream import Facts, Scrape
 
@@ -15,7 +15,6 @@ _SERIES = {
     "preemptions_total": "vllm:num_preemptions_total",
     "generation_tokens_total": "vllm:generation_tokens_total",
     "prompt_tokens_total": "vllm:prompt_tokens_total",
-    "cached_tokens_total": "vllm:prompt_tokens_cached_total",
 }
 
 
@@ -99,13 +98,13 @@ class Checkup:
             yield Finding(Code.COUNT_MISMATCH, evidence, advice)
 
     def _load(self, facts: Facts) -> Iterator[Finding]:
+        first, last = self.watch.first, self.watch.last
+        hit_rate = last.since(first).hit_rate
         for rank in facts.ranks:
             readings = self.watch.readings(rank)
             if len(readings) < 2:
                 continue
             engine = f"Engine {rank}: " if len(facts.ranks) > 1 else ""
-            for finding in diagnose(
-                readings, prefix_caching=facts.prefix_caching, max_num_seqs=self.max_num_seqs
-            ):
+            for finding in diagnose(readings, hit_rate=hit_rate, max_num_seqs=self.max_num_seqs):
                 yield replace(finding, evidence=engine + finding.evidence)
-        yield from diagnose_drafts(self.watch.first, self.watch.last)
+        yield from diagnose_traffic(first, last, prefix_caching=facts.prefix_caching)

@@ -48,7 +48,7 @@ class Finding:
 
 
 def diagnose(
-    readings: Sequence[Reading], *, prefix_caching: bool = True, max_num_seqs: int | None = None
+    readings: Sequence[Reading], *, hit_rate: float = 0.0, max_num_seqs: int | None = None
 ) -> list[Finding]:
     """`readings` are one engine's, evenly spaced, with no restart among them."""
     gauges = [
@@ -56,32 +56,29 @@ def diagnose(
         for r in readings
         if r.kv_usage is not None and r.num_running is not None and r.num_waiting is not None
     ]
-    work = _Work.between(readings[0], readings[-1])
+    work = _Work.between(readings[0], readings[-1], hit_rate)
     if _is_frozen(readings):
         return [_no_progress(readings[-1])]
     return [
         *_cache_pressure(gauges),
         *_preemption(work),
         *_queueing(gauges, work, max_num_seqs),
-        *_prefix_reuse(work, readings[-1], prefix_caching),
     ]
 
 
-def diagnose_drafts(first: History, last: History) -> list[Finding]:
-    drafted = last.num_draft_tokens - first.num_draft_tokens
-    accepted = last.num_accepted_tokens - first.num_accepted_tokens
-    period = "while watched"
-    if drafted < _MIN_DRAFT_TOKENS:
-        drafted, accepted, period = last.num_draft_tokens, last.num_accepted_tokens, "since start"
-    if drafted < _MIN_DRAFT_TOKENS or accepted >= _LOW_ACCEPTANCE * drafted:
-        return []
-    finding = Finding(
-        Code.LOW_DRAFT_ACCEPTANCE,
-        f"{accepted / drafted:.0%} of {drafted:,.0f} draft tokens were accepted {period}.",
-        "Lower num_speculative_tokens in --speculative-config, use a draft that suits this "
-        "traffic, or turn speculation off.",
-    )
-    return [finding]
+def diagnose_traffic(
+    first: History, last: History, *, prefix_caching: bool = True
+) -> list[Finding]:
+    """A ratio is judged on the watched traffic if there was enough, and else on all there was."""
+    recent = last.since(first)
+
+    def sample(is_enough: bool) -> tuple[History, str]:
+        return (recent, "while watched") if is_enough else (last, "since start-up")
+
+    return [
+        *_prefix_reuse(*sample(recent.num_queried_tokens >= _MIN_PROMPT_TOKENS), prefix_caching),
+        *_draft_acceptance(*sample(recent.num_draft_tokens >= _MIN_DRAFT_TOKENS)),
+    ]
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,19 +100,17 @@ class _Work:
 
     preemptions: float
     generated: float
-    prompt: float
-    cached: float
+    computed: float  # prompt tokens that were not cached
 
     @classmethod
-    def between(cls, first: Reading, last: Reading) -> "_Work":
+    def between(cls, first: Reading, last: Reading, hit_rate: float) -> "_Work":
         def rise(before: float | None, after: float | None) -> float:
             return 0.0 if before is None or after is None else max(after - before, 0.0)
 
         return cls(
             rise(first.preemptions_total, last.preemptions_total),
             rise(first.generation_tokens_total, last.generation_tokens_total),
-            rise(first.prompt_tokens_total, last.prompt_tokens_total),
-            rise(first.cached_tokens_total, last.cached_tokens_total),
+            rise(first.prompt_tokens_total, last.prompt_tokens_total) * (1 - hit_rate),
         )
 
 
@@ -168,8 +163,7 @@ def _queueing(gauges: list[_Gauges], work: _Work, max_num_seqs: int | None) -> I
     is_pinned = sum(g.running >= _NEAR_CAP * peak for g in held) > _MOSTLY * len(held)
     # Each step gives every running sequence about one token.
     num_steps = max(work.generated / mean(g.running for g in held), 1)
-    computed = work.prompt - work.cached
-    is_prefilling = computed / num_steps >= _BUSY_PREFILL_TOKENS_PER_STEP
+    is_prefilling = work.computed / num_steps >= _BUSY_PREFILL_TOKENS_PER_STEP
     waiting = max(g.waiting for g in held)
     state = f"up to {waiting} waited in vLLM, with the cache {max(g.usage for g in held):.0%} used"
     if is_pinned and not (is_prefilling and waiting):
@@ -178,33 +172,41 @@ def _queueing(gauges: list[_Gauges], work: _Work, max_num_seqs: int | None) -> I
             f"Running requests stayed at {peak} while {state}.",
             f"Raise --max-num-seqs above {peak}, and this upstream's max_num_seqs with it.",
         )
-    elif waiting and (computed > 0 or not work.generated):
+    elif waiting and (work.computed > 0 or not work.generated):
         yield Finding(
             Code.PREFILL_BACKLOG,
-            f"vLLM computed {computed:,.0f} prompt tokens and generated {work.generated:,.0f} "
+            f"vLLM computed {work.computed:,.0f} prompt tokens and generated {work.generated:,.0f} "
             f"while {state}.",
             "Raise --max-num-batched-tokens, at the cost of longer gaps between tokens, or add a "
             "replica. A larger cache will not help.",
         )
 
 
-def _prefix_reuse(work: _Work, last: Reading, prefix_caching: bool) -> Iterator[Finding]:
+def _prefix_reuse(traffic: History, period: str, prefix_caching: bool) -> Iterator[Finding]:
+    # Where answers outweigh prompts, there is little for the prefix cache to save.
+    matters = traffic.num_queried_tokens >= max(
+        _MIN_PROMPT_TOKENS, 2 * traffic.num_generated_tokens
+    )
     if not prefix_caching:
         evidence = "Prefix caching is off, so every prompt is computed in full."
         yield Finding(Code.POOR_PREFIX_REUSE, evidence, "Start vLLM with --enable-prefix-caching.")
-        return
-    period = "while watched"
-    if work.prompt < _MIN_PROMPT_TOKENS:
-        work, period = _Work.between(Reading(None, None, None, 0, 0, 0, 0), last), "since start"
-    # Where answers outweigh prompts, there is little for the prefix cache to save.
-    matters = work.prompt >= max(_MIN_PROMPT_TOKENS, 2 * work.generated)
-    is_known = last.cached_tokens_total is not None
-    if matters and is_known and work.cached < _POOR_HIT_RATE * work.prompt:
+    elif matters and traffic.hit_rate < _POOR_HIT_RATE:
         yield Finding(
             Code.POOR_PREFIX_REUSE,
-            f"{work.cached / work.prompt:.0%} of {work.prompt:,.0f} prompt tokens came from the "
-            f"prefix cache {period}.",
+            f"{traffic.hit_rate:.0%} of {traffic.num_queried_tokens:,.0f} prompt tokens came from "
+            f"the prefix cache {period}.",
             "If prompts share text, put it first and whatever varies last. If it is evicted "
             "between uses, send the traffic through kvgate or enlarge the cache "
             "(--kv-cache-dtype fp8). Unrelated prompts have nothing to gain.",
+        )
+
+
+def _draft_acceptance(traffic: History, period: str) -> Iterator[Finding]:
+    drafted, accepted = traffic.num_draft_tokens, traffic.num_accepted_tokens
+    if drafted >= _MIN_DRAFT_TOKENS and accepted < _LOW_ACCEPTANCE * drafted:
+        yield Finding(
+            Code.LOW_DRAFT_ACCEPTANCE,
+            f"{accepted / drafted:.0%} of {drafted:,.0f} draft tokens were accepted {period}.",
+            "Lower num_speculative_tokens in --speculative-config, use a draft that suits this "
+            "traffic, or turn speculation off.",
         )

@@ -1,4 +1,4 @@
-"""What vLLM's /metrics page says about past requests: their lengths, and speculation."""
+"""What vLLM's /metrics page says about past requests: lengths, cache hits and speculation."""
 
 import math
 from collections import defaultdict
@@ -10,6 +10,10 @@ _PROMPTS = "vllm:request_prompt_tokens_bucket"
 _ANSWERS = "vllm:request_generation_tokens_bucket"
 _DRAFTED = "vllm:spec_decode_num_draft_tokens_total"
 _ACCEPTED = "vllm:spec_decode_num_accepted_tokens_total"
+_GENERATED = "vllm:generation_tokens_total"
+_QUERIED = "vllm:prefix_cache_queries_total"
+_HITS = "vllm:prefix_cache_hits_total"
+_WANTED = (_PROMPTS, _ANSWERS, _DRAFTED, _ACCEPTED, _GENERATED, _QUERIED, _HITS)
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,13 +34,30 @@ class History:
     answers: Lengths | None = None
     num_draft_tokens: float = 0.0
     num_accepted_tokens: float = 0.0
+    num_generated_tokens: float = 0.0
+    num_queried_tokens: float = 0.0  # prompt tokens that were looked up in the prefix cache
+    num_hit_tokens: float = 0.0
+
+    def since(self, earlier: "History") -> "History":
+        """How far the counters rose."""
+        return History(
+            num_draft_tokens=self.num_draft_tokens - earlier.num_draft_tokens,
+            num_accepted_tokens=self.num_accepted_tokens - earlier.num_accepted_tokens,
+            num_generated_tokens=self.num_generated_tokens - earlier.num_generated_tokens,
+            num_queried_tokens=self.num_queried_tokens - earlier.num_queried_tokens,
+            num_hit_tokens=self.num_hit_tokens - earlier.num_hit_tokens,
+        )
+
+    @property
+    def hit_rate(self) -> float:
+        return self.num_hit_tokens / self.num_queried_tokens if self.num_queried_tokens else 0.0
 
 
 def read_history(page: bytes, window: int) -> History:
     # By series, then by bucket. A counter has the one bucket +Inf.
     sums: defaultdict[str, defaultdict[float, float]] = defaultdict(lambda: defaultdict(float))
     for line in page.decode(errors="replace").splitlines():
-        if not line.startswith((_PROMPTS, _ANSWERS, _DRAFTED, _ACCEPTED)):
+        if not line.startswith(_WANTED):
             continue
         try:
             (family,) = text_string_to_metric_families(line + "\n")
@@ -49,8 +70,7 @@ def read_history(page: bytes, window: int) -> History:
     return History(
         _lengths(sums[_PROMPTS], window),
         _lengths(sums[_ANSWERS], window),
-        sums[_DRAFTED][math.inf],
-        sums[_ACCEPTED][math.inf],
+        *(sums[name][math.inf] for name in (_DRAFTED, _ACCEPTED, _GENERATED, _QUERIED, _HITS)),
     )
 
 

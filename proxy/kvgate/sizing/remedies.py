@@ -1,4 +1,4 @@
-"""For a model that does not fit: each single change that would make it fit."""
+"""For a model that does not fit: each change that would make it fit."""
 
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -51,7 +51,12 @@ def _quantised(model: Architecture, deployment: Deployment, memory: Memory) -> I
     if not model.quantization_config.values:
         for method, what in (("fp8", "8-bit weights"), ("awq", "a 4-bit AWQ or GPTQ checkpoint")):
             trial = replace(deployment, quantization=method)
-            yield from _if_fits(model, trial, "weights", f"--quantization {method}", what)
+            flags = f"--quantization {method}"
+            longest = divide_memory(model, trial).longest_context
+            if not memory.weights_fit and 0 < longest < memory.max_model_len:
+                trial = replace(trial, max_model_len=longest)
+                flags += f" --max-model-len {longest}"
+            yield from _if_fits(model, trial, "weights", flags, what)
 
 
 def _more_gpus(model: Architecture, deployment: Deployment) -> Iterator[Remedy]:

@@ -31,7 +31,7 @@ def _download(model: str) -> Path:
     try:
         return Path(hf_hub_download(model, "config.json"))
     except Exception as error:  # the hub and its HTTP client each raise their own kinds
-        cause = str(error).strip().partition("\n")[0][:200] or type(error).__name__
+        cause = re.split(r"\n|\. ", str(error).strip())[0][:200] or type(error).__name__
         raise PlanError(
             f"{model} is not a file or folder here, and the hub gave no config.json: {cause}\n"
             "Set HF_TOKEN for a gated model, or give the path of its config.json."

@@ -27,10 +27,20 @@ _MIN_READINGS = 4
 
 
 async def survey(settings: Settings, seconds: float) -> list[Checkup]:
-    async with open_session(settings.timeouts.connect_seconds) as session:
+    async with open_session() as session:
         surveyor = _Surveyor(settings, session, seconds)
         groups = await asyncio.gather(*map(surveyor.upstream, settings.upstreams))
     return [checkup for group in groups for checkup in group]
+
+
+class _Client(VllmClient):
+    async def metrics_page(self) -> bytes | None:
+        """The whole page: a scrape leaves the histograms out."""
+        try:
+            status, page = await self._call("/metrics", key=self.api_key)
+        except UpstreamError:
+            return None
+        return page if status == 200 else None
 
 
 class _Surveyor:
@@ -50,7 +60,7 @@ class _Surveyor:
         return await asyncio.gather(*(self._replica(address, upstream) for address in addresses))
 
     async def _replica(self, address: Address, upstream: UpstreamSettings) -> Checkup:
-        client = VllmClient(
+        client = _Client(
             self._session,
             address.url,
             api_key=upstream.api_key.get_secret_value() if upstream.api_key else None,
@@ -74,7 +84,7 @@ class _Surveyor:
         except UpstreamError as error:
             return replace(checkup, problem=str(error))
 
-    async def _watch(self, client: VllmClient, facts: Facts) -> Watch:
+    async def _watch(self, client: _Client, facts: Facts) -> Watch:
         if not facts.scrape.readings:
             return Watch()
         scrapes: list[Scrape] = []
@@ -82,7 +92,7 @@ class _Surveyor:
         num_gaps = max(round(self._seconds / _READING_SECONDS), _MIN_READINGS)
         for index in range(num_gaps + 1):
             await asyncio.sleep(self._seconds / num_gaps if index else 0)
-            if (page := await self._page(client)) is None:
+            if (page := await client.metrics_page()) is None:
                 break
             scrape, last = parse_metrics(page), page
             if not scrapes or scrape.follows_restart(scrapes[-1]):
@@ -90,13 +100,6 @@ class _Surveyor:
             scrapes.append(scrape)
         window = facts.listing.window
         return Watch(scrapes, read_history(first, window), read_history(last, window))
-
-    async def _page(self, client: VllmClient) -> bytes | None:
-        with contextlib.suppress(TimeoutError, aiohttp.ClientError):
-            async with asyncio.timeout(self._settings.timeouts.connect_seconds):
-                async with await client.send("GET", "/metrics", None, {}, client.api_key) as reply:
-                    return await reply.read() if reply.status == 200 else None
-        return None
 
     async def _probe(self, client: VllmClient, facts: Facts, watch: Watch) -> None:
         """An engine seen at work is not asked: the probe would wait behind its queue."""
