@@ -1,0 +1,1 @@
+"""Long runs of real proxies against simulated replicas, with everything going wrong."""
