@@ -1,8 +1,12 @@
+import time
+
+import aiohttp
 import pytest
 
-from kvgate.upstream import UpstreamError, VllmClient, open_session
+from kvgate.upstream import CannotConnect, UpstreamError, VllmClient, connections, open_session
 from tests.support import behaviours as do
 from tests.support.mock_vllm import MockVllm
+from tests.support.waiting import until
 
 
 @pytest.fixture
@@ -15,16 +19,49 @@ async def vllm():
 @pytest.fixture
 async def client(vllm):
     async with open_session() as session:
-        yield VllmClient(session, vllm.url)
+        client = VllmClient(session, vllm.url)
+        yield client
+        client.connections.close()
+
+
+async def post(client):
+    reply = await client.connections.post("/v1/completions", b"{}", {}, None)
+    await reply.content.read()
+    client.connections.release(reply)
+    return reply
 
 
 async def test_a_connection_is_reused_except_after_a_500(client, vllm):
     vllm.script += [do.status(400), do.status(500), do.answer()]
-    for _ in range(3):
-        async with await client.send("POST", "/v1/completions", b"{}", {}, None) as response:
-            await response.read()
-    refused, failed, after = (call.request.protocol for call in vllm.calls)
+    refused, failed, after = [(await post(client)).protocol for _ in range(3)]
     assert refused is failed is not after
+
+
+async def test_a_connection_is_not_reused_when_vllm_may_be_closing_it(client, monkeypatch):
+    first = await post(client)
+    monkeypatch.setattr(connections, "monotonic", lambda: time.monotonic() + 4)
+    assert (await post(client)).protocol is not first.protocol
+    assert not first.protocol.is_connected()
+
+
+async def test_a_connection_that_vllm_closed_is_not_reused(client, vllm):
+    first = await post(client)
+    await vllm.kill()
+    await until(lambda: not first.protocol.is_connected())
+    with pytest.raises(CannotConnect):
+        await post(client)
+    await vllm.start()
+    assert (await post(client)).status == 200
+
+
+async def test_a_reply_that_is_not_http_is_a_connection_error(client, vllm):
+    async def babble(call):
+        call.request.transport.write(b"SSH-2.0\r\n\r\n")
+        await call.released.wait()
+
+    vllm.behaviour = babble
+    with pytest.raises(aiohttp.ClientError):
+        await post(client)
 
 
 @pytest.mark.parametrize("code", [400, 404, 501])

@@ -17,16 +17,12 @@ class Target:
     root: str | None
     replicas: list[Replica] = field(default_factory=list)
     window: int = 0
+    reachable: bool = False  # a request has a replica to wait for
     pools: frozenset[str] | None = None  # set if only some of the model's replicas have it
 
     @property
     def adapter(self) -> str | None:
         return None if self.name == self.model else self.name
-
-    @property
-    def reachable(self) -> bool:
-        """Whether a request has a replica to wait for."""
-        return any(replica.state in (State.UP, State.WARMING) for replica in self.replicas)
 
 
 def pools_of(replicas: Iterable[Replica]) -> frozenset[str]:
@@ -54,6 +50,8 @@ class Catalog:
                 self.targets.setdefault(name, base)
             for name in listing.adapters:
                 self._add_adapter(name, base, replica)
+        for each in self.targets.values():
+            each.reachable = any(r.state in (State.UP, State.WARMING) for r in each.replicas)
         for name, settings in models.items():
             if target := self.targets.get(name):
                 for alias in settings.aliases:

@@ -1,7 +1,7 @@
 """One client request, from its headers to its last byte."""
 
 import asyncio
-import os
+import random
 from datetime import UTC, datetime
 from enum import Enum, auto
 from time import monotonic
@@ -40,7 +40,7 @@ class Exchange:
         self.http = http
         self.config = config
         self.arrived_at = monotonic()
-        self.record = Record(datetime.now(UTC), os.urandom(16).hex())
+        self.record = Record(datetime.now(UTC), random.randbytes(16).hex())
         self.api: Api | None = None
         self.tenant: Tenant | None = None
         self.job: Job | None = None  # once it has been counted

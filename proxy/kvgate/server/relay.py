@@ -11,7 +11,7 @@ from kvgate.outcome import Outcome, Refusal
 from kvgate.server.exchange import Awaiting, ClientGone, Exchange
 from kvgate.server.identity import key_for
 from kvgate.server.replies import JSON, Replies, retry_headers
-from kvgate.upstream import Engine, Replica
+from kvgate.upstream import CannotConnect, Engine, Replica, Reply
 
 _EVENT_STREAM = "text/event-stream"
 _PASSED_HEADERS = ("Retry-After", "retry-after-ms", "x-should-retry", "endpoint-load-metrics")
@@ -53,14 +53,15 @@ class Relay:
         self._engine.begin(self, exchange.since)
         try:
             key = key_for(exchange, replica)
-            upstream = await replica.client.send("POST", exchange.api.value, body, headers, key)
-            if upstream.status == 200 and upstream.content_type == _EVENT_STREAM:
+            upstream = await replica.client.connections.post(exchange.api, body, headers, key)
+            content_type = upstream.headers.get("Content-Type", JSON)
+            if upstream.status == 200 and content_type.startswith(_EVENT_STREAM):
                 return await self._stream(upstream, reader)
-            return self._whole(upstream, await upstream.read())
+            return self._whole(upstream, await upstream.content.read())
         except asyncio.CancelledError:
             exchange.raise_interruption()
             raise
-        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+        except CannotConnect as error:
             replica.cannot_connect(error)
             message = "vLLM cannot be reached. Retry shortly."
             raise Bounce(Outcome.UPSTREAM_UNAVAILABLE, message) from error
@@ -68,7 +69,7 @@ class Relay:
             raise self._broken(maybe_stale=upstream is None) from error
         finally:
             if upstream is not None:
-                upstream.close()  # if the answer is unfinished, this is what makes vLLM abort it
+                replica.client.connections.release(upstream)
             exchange.awaiting, exchange.replica = Awaiting.OURSELVES, None
             self._engine.end(self, answered=self._answered)
 
@@ -76,7 +77,7 @@ class Relay:
         if not self._exchange.record.shadow:
             self._exchange.interrupt(self._failure(Outcome.UPSTREAM_TIMEOUT, "vLLM has stalled."))
 
-    def _whole(self, upstream: aiohttp.ClientResponse, body: bytes) -> web.Response:
+    def _whole(self, upstream: Reply, body: bytes) -> web.Response:
         exchange, status = self._exchange, upstream.status
         assert exchange.api is not None
         outcome = Outcome.OK if status == 200 else self._judge(status)
@@ -110,9 +111,7 @@ class Relay:
         outcome = Outcome.UPSTREAM_TIMEOUT if status == 504 else Outcome.UPSTREAM_ERROR
         raise Bounce(outcome, f"vLLM failed with status {status}.")
 
-    async def _stream(
-        self, upstream: aiohttp.ClientResponse, reader: StreamReader
-    ) -> web.StreamResponse:
+    async def _stream(self, upstream: Reply, reader: StreamReader) -> web.StreamResponse:
         exchange = self._exchange
         data = b"" if exchange.record.shadow else await self._opening(upstream.content, reader)
         if reader.error and not reader.num_events:

@@ -8,6 +8,7 @@ from kvgate.upstream.client import (
     VllmClient,
     open_session,
 )
+from kvgate.upstream.connections import CannotConnect, Reply
 from kvgate.upstream.discovery import Capacity, Facts, discover
 from kvgate.upstream.dns import Address, addresses_of
 from kvgate.upstream.engine import Engine
@@ -17,11 +18,13 @@ from kvgate.upstream.replica import Replica, State
 __all__ = [
     "RANK_HEADER",
     "Address",
+    "CannotConnect",
     "Capacity",
     "Engine",
     "Facts",
     "KeyRefused",
     "Replica",
+    "Reply",
     "Scrape",
     "State",
     "Unreachable",

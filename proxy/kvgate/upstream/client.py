@@ -8,16 +8,14 @@ from typing import Any
 
 import aiohttp
 import orjson
-from aiohttp.connector import Connection
 from yarl import URL
 
 from kvgate.outcome import Outcome, Refusal
+from kvgate.upstream.connections import IDLE_SECONDS, Connections
 from kvgate.upstream.metrics import Scrape, parse_metrics
 
 RANK_HEADER = "X-data-parallel-rank"
 
-# vLLM closes a connection that has been idle for 5 s, and a POST must not race with that.
-_IDLE_CONNECTION_SECONDS = 3.0
 _TOKENIZE_SECONDS = 60.0
 
 
@@ -33,27 +31,13 @@ class KeyRefused(UpstreamError):
     """vLLM wants an API key, and got none or a wrong one."""
 
 
-class _Response(aiohttp.ClientResponse):
-    async def start(self, connection: Connection) -> aiohttp.ClientResponse:
-        protocol = connection.protocol
-        await super().start(connection)
-        # After a 500 vLLM closes the socket without saying so. A short reply has already put
-        # the connection back in the pool by now, so this is the last moment to take it out.
-        if self.status == 500 and protocol is not None:
-            protocol.force_close()
-            if self.connection is None:
-                protocol.close()
-        return self
-
-
 def open_session(connect_seconds: float = 5.0) -> aiohttp.ClientSession:
-    """A session with no pool limit, which would be a second queue, and no limit on a reply."""
+    """A session for look-ups, each of which sets its own time limit."""
     return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_CONNECTION_SECONDS),
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_SECONDS),
         timeout=aiohttp.ClientTimeout(total=None, sock_connect=connect_seconds),
         cookie_jar=aiohttp.DummyCookieJar(),
         skip_auto_headers=("Accept-Encoding",),
-        response_class=_Response,
     )
 
 
@@ -75,7 +59,7 @@ class VllmClient:
         self._lookup_seconds = lookup_seconds
         self._host = host
         self._tls_name = URL(f"//{host}").host if host and url.startswith("https:") else None
-        self._urls: dict[str, URL] = {}
+        self.connections = Connections(url, host, lookup_seconds)
 
     def send(
         self,
@@ -85,15 +69,14 @@ class VllmClient:
         headers: Mapping[str, str],
         key: str | None,
     ) -> Awaitable[aiohttp.ClientResponse]:
-        """Start a request. Closing the response makes vLLM abort it."""
-        url = self._urls.get(path) or self._urls.setdefault(path, URL(self.url + path))
+        """Start a look-up. Clients' requests go through `connections`."""
         if key:
             headers = {**headers, "Authorization": f"Bearer {key}"}
         if self._host:
             headers = {**headers, "Host": self._host}
         return self._session.request(
             method,
-            url,
+            self.url + path,
             data=body,
             headers=headers,
             allow_redirects=False,

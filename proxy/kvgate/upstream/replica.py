@@ -15,6 +15,7 @@ from time import monotonic
 from typing import Protocol
 
 from kvgate.upstream.client import KeyRefused, Unreachable, UpstreamError, VllmClient
+from kvgate.upstream.connections import CannotConnect
 from kvgate.upstream.discovery import Facts, discover, list_models
 from kvgate.upstream.engine import Engine
 from kvgate.upstream.metrics import Scrape
@@ -96,6 +97,7 @@ class Replica:
                     if engine.quiet_seconds(monotonic()) > self._owner.stall_seconds:
                         await self._test_for_hang(engine)
         finally:
+            self.client.connections.close()
             follower.cancel()
             await asyncio.wait([follower])
 
@@ -106,8 +108,8 @@ class Replica:
         """A request has failed here: check its health now."""
         self._recheck_at = 0.0
 
-    def cannot_connect(self, error: Exception) -> None:
-        if getattr(error, "errno", None) in _OUR_LIMITS:
+    def cannot_connect(self, error: CannotConnect) -> None:
+        if getattr(error.__cause__, "errno", None) in _OUR_LIMITS:
             return  # the proxy is out of sockets, which is no fault of the replica
         if self.up:
             self.set_aside(State.DOWN, "a request could not connect")
