@@ -1,0 +1,15 @@
+# A Prometheus for kvgate on this machine. See docs/monitoring.md.
+#
+#     prometheus --config.file config/monitoring/prometheus.yaml
+global:
+  scrape_interval: 15s
+  evaluation_interval: 15s
+
+rule_files: [alerts.yaml]
+
+scrape_configs:
+  # The alert KvgateDown looks for this job name.
+  - job_name: kvgate
+    # The admin port of every proxy, and no load balancer: each counts only its own requests.
+    static_configs:
+      - targets: ["127.0.0.1:8081"]
