@@ -23,13 +23,13 @@ const tally = (number, tone = "") => el("span", { class: number ? tone : "zero" 
 function showFigures({ models, totals }, recent) {
   const queues = models.map((model) => model.admission);
   const total = (key) => sum(queues.flatMap((queue) => queue.tenants.map((tenant) => tenant[key])));
-  const waits = queues.flatMap((queue) => Object.values(queue.predicted_wait_seconds));
+  const wait = Math.max(0, ...queues.flatMap((queue) => Object.values(queue.predicted_wait_seconds)));
   const rate = (number = 0) => (recent.seconds ? `${short(+(number / recent.seconds).toFixed(1))}/s` : UNKNOWN);
   const figure = (name, value, note) => el("div", {}, el("dt", {}, name), el("dd", {}, value, el("small", {}, note)));
   show(
     "figures",
     figure("Running", count(total("num_running")), "requests in vLLM"),
-    figure("Waiting", count(total("num_waiting")), `up to ${duration(Math.max(0, ...waits))} predicted`),
+    figure("Waiting", count(total("num_waiting")), wait ? `up to ${duration(wait)} predicted` : "no wait predicted"),
     figure("Served", rate(recent.outcomes.ok), `${short(totals.outcomes.ok ?? 0)} since the start`),
     figure("Refused or failed", rate(numRefused(recent.outcomes)), `${short(numRefused(totals.outcomes))} since the start`),
     figure("Prefix hits", percent(hitRate(recent.tokens)), `${percent(hitRate(totals.tokens))} since the start`),
