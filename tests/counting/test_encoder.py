@@ -126,3 +126,8 @@ def test_a_conversation_pays_for_its_new_turn_only_and_the_cache_stays_bounded()
     cache.encode("|" + "huge" * 1000, encode)
     cache.encode("|system|turn 0", encode)
     assert (encoded.count("|system"), encoded.count("|turn 0")) == (1, 2)
+
+
+def test_pieces_with_the_same_hash_keep_their_own_ids(monkeypatch):
+    monkeypatch.setattr("kvgate.counting.pieces.xxh3_64_intdigest", lambda _: 0)
+    assert PieceCache("|").encode("a|b|a|c", str.encode) == b"a|b|a|c"

@@ -5,7 +5,7 @@ import pytest
 
 from kvgate.api import Api
 from kvgate.counting.content_format import wants_parts
-from kvgate.counting.template import ChatTemplate
+from kvgate.counting.template import ChatTemplate, TemplateRejection
 from tests.api.helpers import HELLO, demand_of, user_says
 
 AS_STRING = "{{ messages | tojson }}"
@@ -135,3 +135,11 @@ def test_the_keys_of_a_call_are_in_the_order_that_each_api_gives_them(render):
     item = {"type": "function_call", "call_id": "c", **function}
     assert render(source, messages=[message]) == ["arguments", "name"]
     assert render(source, Api.RESPONSES, input=[item]) == ["name", "arguments"]
+
+
+@pytest.mark.parametrize("unsafe", ["messages.append(1)", "messages.__class__.__name__"])
+def test_the_sandbox_holds_at_every_rendering(render, unsafe):
+    source = "{{ messages.count(1) }}{{ " + unsafe + " }}"
+    for _ in range(2):
+        with pytest.raises(TemplateRejection, match="unsafe"):
+            render(source, messages=[says("user", "Hi")])

@@ -10,17 +10,19 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-_ENTRY_OVERHEAD_BYTES = 160
+from xxhash import xxh3_64_intdigest
+
+_ENTRY_OVERHEAD_BYTES = 250
 
 
 class PieceCache:
-    """Keyed by the text itself, so that no request can plant ids for another. Thread-safe."""
+    """A hit must equal the text, so that no request can plant ids for another. Thread-safe."""
 
     def __init__(self, marker: str, max_bytes: int = 64 << 20) -> None:
         self.num_bytes = 0
         self._marker = marker
         self._max_bytes = max_bytes
-        self._ids: OrderedDict[str, bytes] = OrderedDict()
+        self._entries: OrderedDict[int, tuple[str, bytes]] = OrderedDict()
         self._lock = threading.Lock()
 
     def encode(self, text: str, encode: Callable[[str], bytes]) -> bytes:
@@ -34,20 +36,21 @@ class PieceCache:
         yield text[start:]
 
     def _encode_piece(self, piece: str, encode: Callable[[str], bytes]) -> bytes:
+        key = xxh3_64_intdigest(piece.encode())  # several times faster than a string's own hash
         with self._lock:
-            ids = self._ids.get(piece)
-            if ids is not None:
-                self._ids.move_to_end(piece)
-                return ids
+            entry = self._entries.get(key)
+            if entry is not None and entry[0] == piece:
+                self._entries.move_to_end(key)
+                return entry[1]
         ids = encode(piece)
         size = _size(piece, ids)
         with self._lock:
             # One huge prompt must not push every conversation out.
-            if size <= self._max_bytes // 16 and piece not in self._ids:
-                self._ids[piece] = ids
+            if size <= self._max_bytes // 16 and key not in self._entries:
+                self._entries[key] = piece, ids
                 self.num_bytes += size
                 while self.num_bytes > self._max_bytes:
-                    self.num_bytes -= _size(*self._ids.popitem(last=False))
+                    self.num_bytes -= _size(*self._entries.popitem(last=False)[1])
         return ids
 
 
