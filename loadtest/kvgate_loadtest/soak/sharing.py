@@ -24,7 +24,7 @@ from kvgate_loadtest.processes import (
 from kvgate_loadtest.soak.cluster import Cluster, key_of
 from kvgate_loadtest.words import filler
 
-TOKENS_PER_MINUTE = 120_000
+TOKENS_PER_MINUTE = 60_000
 QUOTA_TOLERANCE = 0.05
 MAX_RELEASE_SECONDS = 15.0
 _PATIENT = {"max_wait_seconds": 120, "standing_wait_seconds": 120}
