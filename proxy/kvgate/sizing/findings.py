@@ -19,7 +19,7 @@ _NEAR_CAP = 0.95
 # A quarter of vLLM's smallest default --max-num-batched-tokens.
 _BUSY_PREFILL_TOKENS_PER_STEP = 512
 _POOR_HIT_RATE = 0.1
-_MIN_PROMPT_TOKENS = 10_000
+_MIN_PROMPT_TOKENS = 50_000  # a handful of first prompts always miss
 _LOW_ACCEPTANCE = 0.5
 _MIN_DRAFT_TOKENS = 100
 
