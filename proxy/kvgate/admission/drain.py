@@ -20,42 +20,42 @@ class Drain:
     """
 
     def __init__(self) -> None:
-        self.backlog_cost = 0
+        self.backlog_work = 0
         self.standing = False
         self._num_waiting = 0
-        self._served_cost = 0.0
+        self._served_work = 0.0
         self._busy_seconds = 0.0
         self._memory_seconds = MIN_MEMORY_SECONDS
         self._at = -math.inf
         self._over: tuple[float, int] | None = None  # since when, and the backlog then
 
-    def entered(self, cost: int, now: float) -> None:
+    def entered(self, work: int, now: float) -> None:
         self._age(now)
-        self.backlog_cost += cost
+        self.backlog_work += work
         self._num_waiting += 1
 
-    def left(self, cost: int, now: float, *, served: bool) -> None:
+    def left(self, work: int, now: float, *, served: bool) -> None:
         self._age(now)
-        self.backlog_cost -= cost
+        self.backlog_work -= work
         self._num_waiting -= 1
         if served:
-            self._served_cost += cost
+            self._served_work += work
         if not self._num_waiting:
             self.standing, self._over = False, None
 
     def wait_seconds(
-        self, now: float, own_cost: int | None = None, ahead_cost: int | None = None
+        self, now: float, own_work: int | None = None, ahead_work: int | None = None
     ) -> float:
         """For a newcomer: by default a typical one, behind the whole queue."""
-        if not self.backlog_cost:
+        if not self.backlog_work:
             return 0.0
         self._age(now)
-        typical = self.backlog_cost / self._num_waiting
+        typical = self.backlog_work / self._num_waiting
         # A large request waits longer for its room. The cap keeps it from always being shed.
-        own = typical if own_cost is None else (typical + min(own_cost, 2 * typical)) / 2
-        ahead = self.backlog_cost if ahead_cost is None else ahead_cost
+        own = typical if own_work is None else (typical + min(own_work, 2 * typical)) / 2
+        ahead = self.backlog_work if ahead_work is None else ahead_work
         # One more request may be about to start, which keeps a stalled queue's wait finite.
-        return (ahead + own) * self._busy_seconds / (self._served_cost + typical)
+        return (ahead + own) * self._busy_seconds / (self._served_work + typical)
 
     def allowed_seconds(self, policy: TenantPolicy, now: float) -> float | None:
         """The longest predicted wait with which a newcomer is let in; None if it is too soon."""
@@ -67,16 +67,16 @@ class Drain:
         if wait <= target:
             self._over = None
         elif self._over is None:
-            self._over = (now, self.backlog_cost)
+            self._over = (now, self.backlog_work)
         elif now - self._over[0] >= STANDING_INTERVAL_SHARE * target:
             # A burst that is draining may use the whole deadline.
-            self.standing |= self.backlog_cost >= self._over[1]
-            self._over = (now, self.backlog_cost)
+            self.standing |= self.backlog_work >= self._over[1]
+            self._over = (now, self.backlog_work)
         return target if self.standing else policy.max_wait_seconds
 
     def _age(self, now: float) -> None:
         kept = math.exp((self._at - now) / self._memory_seconds)
-        self._served_cost *= kept
+        self._served_work *= kept
         self._busy_seconds *= kept
         if self._num_waiting:
             self._busy_seconds += (1 - kept) * self._memory_seconds

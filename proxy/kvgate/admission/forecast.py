@@ -2,7 +2,7 @@
 
 Sequences decode in step, so the future is counted in tokens generated. At each horizon a request
 is either gone, or holds what it holds now and that many more. The sum's mean and variance give a
-level that is unlikely to be passed. This is Past-Future (Gong et al., 2025) with expected values
+level that is unlikely to be passed. This is Past-Future (arXiv 2507.10150) with expected values
 in place of random draws.
 """
 

@@ -27,7 +27,7 @@ class Lane:
         self.num_bytes = 0
         self.num_prompt_tokens = 0
         self.head_since = 0.0
-        self._cost_by_warmth = [0] * NUM_WARMTHS
+        self._work_by_warmth = [0] * NUM_WARMTHS
         self._by_arrival: OrderedDict[Ticket, int] = OrderedDict()  # to its warmth
         self._by_warmth: list[OrderedDict[Ticket, None]] = [
             OrderedDict() for _ in range(NUM_WARMTHS)
@@ -57,22 +57,22 @@ class Lane:
 
     def wait_seconds(self, newcomer: Ticket, now: float) -> float:
         """A conversation's next turn goes ahead of cold requests, so it is not shed for them."""
-        ahead_cost = self._cost_by_warmth[-1] if newcomer.seat else None
-        return self.drain.wait_seconds(now, newcomer.cost, ahead_cost)
+        ahead_work = self._work_by_warmth[-1] if newcomer.seat else None
+        return self.drain.wait_seconds(now, newcomer.work, ahead_work)
 
     def add(self, ticket: Ticket, now: float, *, front: bool = False) -> None:
         if front or not self._by_arrival:
             self.head_since = now
         self._by_arrival[ticket] = 0
         self._by_arrival.move_to_end(ticket, last=not front)
-        ticket.queued_cost = ticket.cost
+        ticket.queued_work = ticket.work
         self._by_warmth[0][ticket] = None
-        self._cost_by_warmth[0] += ticket.queued_cost
+        self._work_by_warmth[0] += ticket.queued_work
         self.file(ticket)
         insort(self._by_prompt, ticket, key=_prompt_order)
         self.num_bytes += ticket.request.num_bytes
         self.num_prompt_tokens += ticket.num_prompt_tokens
-        self.drain.entered(ticket.queued_cost, now)
+        self.drain.entered(ticket.queued_work, now)
 
     def file(self, ticket: Ticket) -> None:
         """Sort a ticket again, after its cached tokens or its seat have changed."""
@@ -82,7 +82,7 @@ class Lane:
         if warmth != self._by_arrival[ticket]:
             self._unfile(ticket)
             self._by_warmth[warmth][ticket] = None
-            self._cost_by_warmth[warmth] += ticket.queued_cost
+            self._work_by_warmth[warmth] += ticket.queued_work
             self._by_arrival[ticket] = warmth
 
     def remove(self, ticket: Ticket, now: float, *, served: bool) -> list[Ticket]:
@@ -95,10 +95,10 @@ class Lane:
         del self._by_prompt[index]
         self.num_bytes -= ticket.request.num_bytes
         self.num_prompt_tokens -= ticket.num_prompt_tokens
-        self.drain.left(ticket.queued_cost, now, served=served)
+        self.drain.left(ticket.queued_work, now, served=served)
         return self._by_prompt[max(0, index - 1) : index + 1]
 
     def _unfile(self, ticket: Ticket) -> None:
         warmth = self._by_arrival[ticket]
         del self._by_warmth[warmth][ticket]
-        self._cost_by_warmth[warmth] -= ticket.queued_cost
+        self._work_by_warmth[warmth] -= ticket.queued_work

@@ -84,8 +84,7 @@ class Pool:
     def start(self, ticket: Ticket, now: float) -> None:
         run = self.ledger.open(ticket, now)
         run.first_step = self._steps.steps(now)
-        uncached_tokens = ticket.num_prompt_tokens - ticket.num_cached_tokens
-        self.prefill.sent(run, uncached_tokens, now, self._steps.decode_seconds)
+        self.prefill.sent(run, now, self._steps.decode_seconds)
         if not ticket.request.forced_output and ticket.request.max_tokens:
             ticket.profile.lengths.started()
         self.last_started_at = now

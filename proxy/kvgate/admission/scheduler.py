@@ -102,7 +102,7 @@ class Scheduler:
         run = pool.ledger.runs[request]
         ticket = run.ticket
         self._stop(request, now, None)
-        ticket.profile.charge(ticket.num_cached_tokens - ticket.num_prompt_tokens)
+        ticket.profile.charge(-ticket.num_uncached_tokens)
         if busy:
             pool.rest(now)
         else:  # the time lost on a failed replica was not spent in our queue

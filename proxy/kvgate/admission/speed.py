@@ -78,7 +78,8 @@ class PrefillClock:
         tokens = sum(sent.num_uncached_tokens for run, sent in pending if run.ticket.rank <= rank)
         return tokens / self.tokens_per_second
 
-    def sent(self, run: Run, num_uncached_tokens: int, now: float, step_seconds: float) -> None:
+    def sent(self, run: Run, now: float, step_seconds: float) -> None:
+        num_uncached_tokens = run.ticket.num_uncached_tokens
         if not self._pending:
             self._done_position, self._done_at = self._position, now
         seconds = self.backlog_seconds(now) + num_uncached_tokens / self.tokens_per_second

@@ -10,6 +10,9 @@ from kvgate.admission.seats import Returns, Seat
 
 # What a generated token costs in fairness, beside one uncached prompt token.
 OUTPUT_TOKEN_COST = 2
+# A queue's work is measured with a fixed answer length. The forecast moves as it learns, and a
+# rate measured in one unit would mispredict a backlog counted in another.
+NOMINAL_ANSWER_TOKENS = 512
 
 
 @dataclass(eq=False, slots=True)
@@ -41,7 +44,7 @@ class Ticket:
     num_prompt_tokens: int
     num_output_tokens: int  # forecast, over all sequences
     num_cached_tokens: int = 0  # on the best pool, when last looked up
-    queued_cost: int = 0  # as entered in its lane's backlog
+    queued_work: int = 0  # as entered in its lane's backlog
     seat: Seat | None = None  # kept for it since its conversation's last turn
     leaves_home_at: float | None = None  # when it stops waiting for the pool with its prefix
 
@@ -50,9 +53,21 @@ class Ticket:
         return self.profile.policy.priority.rank
 
     @property
+    def num_uncached_tokens(self) -> int:
+        return self.num_prompt_tokens - self.num_cached_tokens
+
+    @property
     def cost(self) -> int:
-        uncached = self.num_prompt_tokens - self.num_cached_tokens
-        return uncached + OUTPUT_TOKEN_COST * self.num_output_tokens
+        """What its tenant is charged as it starts."""
+        return self.num_uncached_tokens + OUTPUT_TOKEN_COST * self.num_output_tokens
+
+    @property
+    def work(self) -> int:
+        """What it adds to a queue."""
+        request = self.request
+        limit = request.max_tokens
+        answer = limit if request.forced_output else min(limit, NOMINAL_ANSWER_TOKENS)
+        return self.num_uncached_tokens + OUTPUT_TOKEN_COST * answer * request.num_sequences
 
 
 @dataclass(eq=False, slots=True)
