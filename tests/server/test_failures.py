@@ -132,6 +132,15 @@ async def test_a_dropped_connection_is_tried_once_more_on_a_lone_replica(gate, v
     assert len(vllm.calls) == 4
 
 
+async def test_a_replica_that_does_not_count_is_passed_over(start_gate, pair, monkeypatch):
+    monkeypatch.setattr("kvgate.server.counters.FIRST_TRY_SECONDS", 0.5)
+    gate = await start_gate(*pair)
+    pair[0].tokenizes_up_to_bytes = 0
+    for _ in range(2):
+        assert (await gate.chat(words(7))).headers["x-kvgate-prompt-tokens"] == "7"
+    assert [vllm.count("/tokenize") for vllm in pair] == [1, 2]
+
+
 async def test_a_sleeping_replica_is_set_aside_until_it_wakes(gate, vllm):
     vllm.asleep = True
     await until(lambda: gate.states == ["asleep"])

@@ -13,9 +13,11 @@ from kvgate.counting import Counter, open_counter
 from kvgate.outcome import Outcome, Refusal
 from kvgate.server.catalog import Catalog
 from kvgate.settings import Settings
-from kvgate.upstream import State
+from kvgate.upstream import Replica, State
 
 log = logging.getLogger(__name__)
+
+FIRST_TRY_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Counters:
         self._counters: dict[str, Counter] = {}
         self._recipes: dict[str, _Recipe] = {}
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._slow: Replica | None = None  # the last to let a count time out
 
     def get(self, model: str) -> Counter | None:
         return self._counters.get(model)
@@ -72,10 +75,18 @@ class Counters:
         base = self._catalog().bases.get(model)
         live = [r for r in base.replicas if r.state in (State.UP, State.WARMING)] if base else []
         refusal = Refusal(Outcome.UPSTREAM_UNAVAILABLE, "No replica is up. Retry shortly.")
-        for replica in sorted(live, key=lambda replica: (not replica.up, replica.num_calls)):
+        live.sort(key=lambda replica: (not replica.up, replica is self._slow, replica.num_calls))
+        for replica in live:
+            # A frozen replica looks the least busy. Only the first try is cut short, or a prompt
+            # that takes long to count would never be counted.
+            has_spare = replica is live[0] and len(live) > 1
             try:
-                # The base model's name: an alias or an adapter may be unknown to this replica.
-                return await replica.client.tokenize({**body, "model": model})
+                async with asyncio.timeout(FIRST_TRY_SECONDS if has_spare else None):
+                    # The base model's name: this replica may not know an alias or an adapter.
+                    return await replica.client.tokenize({**body, "model": model})
+            except TimeoutError:
+                self._slow = replica
+                replica.suspect()
             except Refusal as error:
                 if error.outcome is not Outcome.UPSTREAM_UNAVAILABLE:
                     raise
