@@ -54,8 +54,9 @@ def test_each_alert_fires_when_it_should_and_not_otherwise():
     promtool("test", "rules", ALERT_TESTS)
 
 
-def test_each_alert_is_tested():
-    assert set(re.findall(r"Kvgate\w+", ALERT_TESTS.read_text())) == RULES.keys()
+def test_each_alert_is_tested_and_documented():
+    for path in (ALERT_TESTS, ROOT / "docs" / "monitoring.md"):
+        assert set(re.findall(r"Kvgate\w+", path.read_text())) == RULES.keys(), path
 
 
 def test_the_alerts_name_real_metrics_and_outcomes():
