@@ -1,5 +1,6 @@
 """Gathers the parts of the status snapshot from the fleet, the core and the quotas."""
 
+from collections import Counter
 from collections.abc import Iterable
 
 from kvgate.admission import ModelStatus, PoolStatus, Reading
@@ -56,14 +57,18 @@ def _engine_view(engine: Engine, pool: PoolStatus) -> EngineView:
 def tenant_views(
     tenants: Iterable[Tenant], models: list[ModelStatus], quotas: Quotas, metrics: Metrics
 ) -> list[TenantView]:
-    lanes = [lane for model in models for lane in model.tenants]
+    num_waiting: Counter[str] = Counter()
+    num_running: Counter[str] = Counter()
+    for lane in (lane for model in models for lane in model.tenants):
+        num_waiting[lane.name] += lane.num_waiting
+        num_running[lane.name] += lane.num_running
     return [
         TenantView(
             name=tenant.name,
             priority=tenant.priority,
             mode=tenant.mode,
-            num_waiting=sum(lane.num_waiting for lane in lanes if lane.name == tenant.name),
-            num_running=sum(lane.num_running for lane in lanes if lane.name == tenant.name),
+            num_waiting=num_waiting[tenant.name],
+            num_running=num_running[tenant.name],
             quota=quotas.status(tenant),
             totals=metrics.totals(tenant.name),
         )

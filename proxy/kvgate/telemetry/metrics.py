@@ -40,6 +40,8 @@ class Metrics(Collector):
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
         self._series: dict[tuple[str, str], _Series] = {}
+        self._series_of_tenant: dict[str, list[_Series]] = {}
+        self._recent_waits: deque[float] = deque(maxlen=_RECENT_WAITS)
         self._queue_wait = self._histogram("queue_wait_seconds", "Wait before a request started.")
         self._first_token = self._histogram(
             "time_to_first_token_seconds", "From a stream's arrival to its first output."
@@ -62,7 +64,7 @@ class Metrics(Collector):
     def add(self, record: Record) -> None:
         assert record.outcome is not None
         labels = (record.tenant or "", record.model or "")
-        series = self._series.get(labels) or self._series.setdefault(labels, _Series(*labels))
+        series = self._series.get(labels) or self._new_series(*labels)
         series.outcomes[record.outcome] += 1
         if record.prompt_tokens:
             series.tokens["prompt_cached"] += record.cached_tokens
@@ -70,6 +72,7 @@ class Metrics(Collector):
             series.tokens["output"] += record.output_tokens
         if record.queue_ms is not None:
             series.recent_waits.append(record.queue_ms / 1000)
+            self._recent_waits.append(record.queue_ms / 1000)
             self._queue_wait(*labels).observe(record.queue_ms / 1000)
         if record.first_token_ms is not None:
             self._first_token(*labels).observe(record.first_token_ms / 1000)
@@ -78,8 +81,11 @@ class Metrics(Collector):
             series.decisions[decision] += 1
 
     def totals(self, tenant: str | None = None) -> Totals:
-        chosen = [series for series in self._series.values() if tenant in (None, series.tenant)]
-        waits = sorted(wait for series in chosen for wait in series.recent_waits)
+        if tenant is None:
+            chosen, waits = list(self._series.values()), sorted(self._recent_waits)
+        else:
+            chosen = self._series_of_tenant.get(tenant, [])
+            waits = sorted(wait for series in chosen for wait in series.recent_waits)
         return Totals(
             outcomes=dict(sum((series.outcomes for series in chosen), Tally())),
             tokens=dict(sum((series.tokens for series in chosen), Tally())),
@@ -96,6 +102,11 @@ class Metrics(Collector):
         yield self._family(
             "shadow_decisions", "What enforcing would have done.", "decision", lambda s: s.decisions
         )
+
+    def _new_series(self, tenant: str, model: str) -> _Series:
+        series = self._series[tenant, model] = _Series(tenant, model)
+        self._series_of_tenant.setdefault(tenant, []).append(series)
+        return series
 
     def _family(
         self, name: str, text: str, label: str, tally_of: Callable[[_Series], Tally[str]]
