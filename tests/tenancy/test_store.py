@@ -254,3 +254,11 @@ async def test_a_wrong_password_is_reported_and_not_shown(server, caplog):
     await store.close()
     assert "The store is down" in caplog.text
     assert "SECRET" not in caplog.text
+
+
+async def test_a_request_that_outlives_its_tenants_limit_is_released_in_the_store(proxy, server):
+    _, a = await proxy(lease_seconds=1)
+    grant = await reserve(a, SINGLE)
+    (await reserve(a, replace(SINGLE, max_concurrent=None))).settle(NOTHING)
+    grant.settle(NOTHING)
+    await until(lambda: "sequences" not in str(server.client.hvals("kvgate:v1:tenant:single")))

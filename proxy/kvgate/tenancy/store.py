@@ -48,6 +48,12 @@ class _Link:
     clock: Clock
     asks: list[_Ask] = field(default_factory=list)
     restore: bool = False  # the store has missed changes: it takes the higher of the two levels
+    # The store may count sequences of ours. Once a reload lifts the limits, ends go unreported.
+    holds: bool = False
+
+    @property
+    def needs_renewal(self) -> bool:
+        return self.restore or self.holds or not self.account.idle(self.clock())
 
 
 class Store:
@@ -135,8 +141,7 @@ class Store:
         while not self._closing:
             self._wake.clear()
             if loop.time() >= renew_at:
-                links = self._links.values()
-                self._due.update(x for x in links if x.restore or not x.account.idle(x.clock()))
+                self._due.update(link for link in self._links.values() if link.needs_renewal)
                 await self._sync_due()  # even with nothing due, to learn that the store is there
                 renew_at = loop.time() + self._lease_seconds / _RENEWALS_PER_LEASE
             elif self._due and self.up:
@@ -228,6 +233,7 @@ def _take_asks(link: _Link) -> list[_Ask]:
 def _report(link: _Link, asks: list[_Ask]) -> dict[str, Any]:
     """What accounts.lua is told of one tenant."""
     account, now = link.account, link.clock()
+    link.holds = bool(account.num_sequences or asks)
     return {
         "requests": _bucket_report(account.requests, now),
         "tokens": _bucket_report(account.tokens, now),
