@@ -108,6 +108,8 @@ class Admission:
         decisions: list[Decision] = []
         soonest = math.inf
         for scheduler in self._schedulers.values():
+            decisions += scheduler.started.values()
+            scheduler.started.clear()
             if not scheduler.waiting:
                 continue
             if self._draining:

@@ -30,8 +30,9 @@ class Ledger:
     def match(self, request: Request) -> Match:
         if not self._shares(request):
             return Match()
-        first, *others = (self.tree.match(request.cache_namespace, p) for p in request.prompts)
-        for other in others:
+        first = self.tree.match(request.cache_namespace, request.prompts[0])
+        for prompt in request.prompts[1:]:
+            other = self.tree.match(request.cache_namespace, prompt)
             first.cached_tokens += other.cached_tokens
             first.held_tokens += other.held_tokens
             first.popular_tokens += other.popular_tokens

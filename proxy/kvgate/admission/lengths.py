@@ -23,9 +23,9 @@ PRIOR_SIGMA = 0.8
 # Evidence fades by 1/e over this many starts and ends, so that a change of workload shows.
 MEMORY_EVENTS = 200
 # When far fewer answers end than expected, the workload has changed, and most evidence is dropped.
-SURPRISE_SIGMAS = 2.5
-SURPRISE_MEMORY_EVENTS = 40
-KEPT_AFTER_SURPRISE = 0.2
+CHANGED_RATE = 0.25
+SURPRISE_LOG_ODDS = 7.0
+KEPT_AFTER_SURPRISE = 0.05
 
 
 def _prior_ends() -> Floats:
@@ -42,7 +42,7 @@ class AnswerLengths:
         self._reached = np.zeros_like(_WIDTHS)
         self._ends = np.zeros_like(_WIDTHS)
         self._end_chances = _PRIOR_ENDS
-        self._expected_ends = self._missing_ends = 0.0
+        self._log_odds = 0.0
         self._hazard = np.zeros_like(_EDGES)  # cumulative, at each edge
         self._median_tokens = 0.0
         self._num_events = 0.0
@@ -70,7 +70,7 @@ class AnswerLengths:
         num_events = self._num_starts + len(self._lengths)
         reached, ends = self._take_reports()
         kept = math.exp(-num_events / MEMORY_EVENTS)
-        if self._is_surprised(float(reached @ self._end_chances), ends.sum(), num_events):
+        if self._is_surprised(float(reached @ self._end_chances), ends.sum()):
             kept *= KEPT_AFTER_SURPRISE
         self._num_events = self._num_events * kept + num_events
         self._ends = self._ends * kept + ends
@@ -100,11 +100,11 @@ class AnswerLengths:
         self._spans, self._lengths, self._num_starts = [], [], 0
         return tokens / _WIDTHS, ends
 
-    def _is_surprised(self, expected_ends: float, num_ends: float, num_events: int) -> bool:
-        kept = math.exp(-num_events / SURPRISE_MEMORY_EVENTS)
-        self._expected_ends = max(0.0, self._expected_ends * kept + expected_ends)
-        self._missing_ends = max(0.0, self._missing_ends * kept + expected_ends - num_ends)
-        if self._missing_ends <= SURPRISE_SIGMAS * math.sqrt(self._expected_ends + 1):
+    def _is_surprised(self, expected_ends: float, num_ends: float) -> bool:
+        """A CUSUM test: the log odds that answers now end at a fraction of the learned rate."""
+        evidence = (1 - CHANGED_RATE) * expected_ends + math.log(CHANGED_RATE) * num_ends
+        self._log_odds = max(0.0, self._log_odds + evidence)
+        if self._log_odds < SURPRISE_LOG_ODDS:
             return False
-        self._expected_ends = self._missing_ends = 0.0
+        self._log_odds = 0.0
         return True

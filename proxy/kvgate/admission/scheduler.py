@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from dataclasses import replace
 from itertools import count
 
 from kvgate.admission import refusals
@@ -22,7 +23,7 @@ from kvgate.admission.model import (
 from kvgate.admission.pool import PROGRESS_SECONDS, Pool
 from kvgate.admission.reserve import InteractiveReserve
 from kvgate.admission.selection import Choice, Selection
-from kvgate.admission.shadow import shadow_start
+from kvgate.admission.shadow import judge
 from kvgate.admission.ticket import OUTPUT_TOKEN_COST, Profile, Ticket
 from kvgate.admission.waiting import Waiting
 from kvgate.outcome import Refusal
@@ -35,6 +36,7 @@ class Scheduler:
         self.lanes: dict[str, Lane] = {}
         self.waiting = Waiting()
         self.running: dict[Request, Pool] = {}  # a removed pool lives on here until it is empty
+        self.started: dict[Request, Start] = {}  # without queueing, and not yet reported
         self.keeps_interactive_room = False
         self.next_poll_at = math.inf
         self._running_sequences = running_sequences
@@ -65,7 +67,8 @@ class Scheduler:
         ticket = Ticket(request, lane.profile, next(self._numbers), now, deadline, *sizes)
         if not request.shadow:
             self._check_size(ticket)
-        for pool, match in self._selection(now).look_up(ticket).items():
+        selection = self._selection(now)
+        for pool, match in selection.look_up(ticket).items():
             ticket.seat = pool.seats.claim(match.nodes, policy.name, ticket.num_prompt_tokens, now)
             if ticket.seat:
                 break
@@ -73,7 +76,12 @@ class Scheduler:
             self._check_wait(ticket, lane, now)
         if policy.priority is Priority.INTERACTIVE:
             self._reserve.arrived(ticket.num_prompt_tokens + ticket.num_output_tokens, now)
-        self.waiting.add(ticket, lane, now)
+        # With nobody to overtake, the queue's bookkeeping would be most of the cost.
+        if not self.waiting and not request.shadow and (choice := selection.place(ticket)):
+            self.waiting.join(lane)
+            self.started[request] = self._start(choice, now)
+        else:
+            self.waiting.add(ticket, lane, now)
 
     def poll(self, limits: QueueLimits, now: float) -> list[Decision]:
         decisions: list[Decision] = []
@@ -170,27 +178,27 @@ class Scheduler:
             return None
         for lane in self.waiting.lanes:
             if lane.newest.request.shadow and selection.look_up(lane.newest):
-                choice, start = shadow_start(lane.newest, selection)
-                self._start(choice, now)
-                return start
+                choice, wait, refusal = judge(lane.newest, selection)
+                start = self._start(choice, now)
+                return replace(start, would_wait_seconds=wait, would_refuse=refusal)
         chosen = selection.choose()
         self._limit = selection.limit
-        if chosen is None:
-            return None
-        self._start(chosen, now)
-        return Start(chosen.ticket.request, chosen.pool.name, chosen.match.cached_tokens)
+        return None if chosen is None else self._start(chosen, now)
 
-    def _start(self, choice: Choice, now: float) -> None:
+    def _start(self, choice: Choice, now: float) -> Start:
         ticket, request = choice.ticket, choice.ticket.request
         ticket.num_cached_tokens = choice.match.cached_tokens
         ticket.num_output_tokens = ticket.profile.forecast_output_tokens(request)
         choice.pool.start(ticket, now)
         self.running[request] = choice.pool
         self._running_sequences[request.tenant] += request.num_sequences
+        self.waiting.charge(ticket)
         self._dequeue(ticket, now, served=True)
+        return Start(request, choice.pool.name, choice.match.cached_tokens)
 
     def _stop(self, request: Request, now: float, usage: Usage | None) -> Usage:
         pool = self.running.pop(request)
+        self.started.pop(request, None)
         run = pool.ledger.runs[request]
         ticket, output_tokens = run.ticket, pool.stop(run, now, usage)
         self._running_sequences[request.tenant] -= request.num_sequences
@@ -204,6 +212,8 @@ class Scheduler:
 
     def _dequeue(self, ticket: Ticket, now: float, *, served: bool) -> None:
         self._drop_seat(ticket)
+        if ticket.request not in self.waiting.tickets:
+            return
         if neighbours := self.waiting.remove(ticket, now, served=served):
             selection = self._selection(now)
             for neighbour in neighbours:

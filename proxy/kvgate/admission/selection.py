@@ -70,8 +70,31 @@ class Selection:
         for ticket, aged in self._candidates():
             if self._is_over(ticket):
                 break
-            if choice := self._place(ticket, aged):
+            if choice := self.place(ticket, aged=aged):
                 return choice
+        return None
+
+    def place(self, ticket: Ticket, *, aged: bool = False) -> Choice | None:
+        if not self.within_tenant_limits(ticket):
+            self._note(Limit.TENANT)
+            return None
+        matches = self.look_up(ticket)
+        pools, home = self.preferred(ticket)
+        if home and not aged:
+            if ticket.leaves_home_at is None:
+                seconds = matches[home].cached_tokens / home.prefill.tokens_per_second
+                ticket.leaves_home_at = self.now + HOME_WAIT_RECOMPUTES * seconds
+            if self.now < ticket.leaves_home_at:
+                pools = [home]
+        for pool in pools:
+            blocker = self._blockers.get(pool)
+            if blocker is None or blocker.lets_pass(ticket):
+                claims = self.claims(ticket, pool, aged=aged)
+                limit = pool.limit(ticket, matches[pool], claims, self.now)
+                if limit is Limit.NOTHING:
+                    return Choice(ticket, pool, matches[pool])
+                self._note(limit)
+                self._blockers[pool] = self._blocker(ticket, limit, aged)
         return None
 
     def look_up(self, ticket: Ticket) -> dict[Pool, Match]:
@@ -172,29 +195,6 @@ class Selection:
     def _has_credit(self, lane: Lane, least_service: float) -> bool:
         lead = (lane.profile.service - least_service) * lane.profile.policy.weight
         return lead <= CREDIT_SHARE * self.pools[0].capacity_tokens
-
-    def _place(self, ticket: Ticket, aged: bool) -> Choice | None:
-        if not self.within_tenant_limits(ticket):
-            self._note(Limit.TENANT)
-            return None
-        matches = self.look_up(ticket)
-        pools, home = self.preferred(ticket)
-        if home and not aged:
-            if ticket.leaves_home_at is None:
-                seconds = matches[home].cached_tokens / home.prefill.tokens_per_second
-                ticket.leaves_home_at = self.now + HOME_WAIT_RECOMPUTES * seconds
-            if self.now < ticket.leaves_home_at:
-                pools = [home]
-        for pool in pools:
-            blocker = self._blockers.get(pool)
-            if blocker is None or blocker.lets_pass(ticket):
-                claims = self.claims(ticket, pool, aged=aged)
-                limit = pool.limit(ticket, matches[pool], claims, self.now)
-                if limit is Limit.NOTHING:
-                    return Choice(ticket, pool, matches[pool])
-                self._note(limit)
-                self._blockers[pool] = self._blocker(ticket, limit, aged)
-        return None
 
     def _blocker(self, ticket: Ticket, limit: Limit, aged: bool) -> Blocker:
         waited = self.now - ticket.arrived_at

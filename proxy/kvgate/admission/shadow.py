@@ -1,12 +1,14 @@
 """Shadow mode: start a request at once, and estimate what enforcing would have done with it."""
 
 from kvgate.admission import refusals
-from kvgate.admission.model import Limit, Start
+from kvgate.admission.model import Limit
 from kvgate.admission.selection import Choice, Selection
 from kvgate.admission.ticket import Ticket
+from kvgate.outcome import Refusal
 
 
-def shadow_start(ticket: Ticket, selection: Selection) -> tuple[Choice, Start]:
+def judge(ticket: Ticket, selection: Selection) -> tuple[Choice, float, Refusal | None]:
+    """Where it starts, how long it would have waited, and how it would have been refused."""
     request, policy, now = ticket.request, ticket.profile.policy, selection.now
     pool = selection.preferred(ticket)[0][0]
     match = selection.look_up(ticket)[pool]
@@ -19,6 +21,4 @@ def shadow_start(ticket: Ticket, selection: Selection) -> tuple[Choice, Start]:
         wait = max(pool.prefill.backlog_seconds(now), turnovers * answer_seconds)
     allowed = ticket.deadline - ticket.arrived_at
     refusal = refusals.wait_too_long(policy, wait, allowed) if wait > allowed else None
-    return Choice(ticket, pool, match), Start(
-        request, pool.name, match.cached_tokens, wait, refusal
-    )
+    return Choice(ticket, pool, match), wait, refusal

@@ -32,11 +32,13 @@ class Waiting:
     def most_urgent(self) -> Ticket:
         return self._by_deadline[0]
 
-    def add(self, ticket: Ticket, lane: Lane, now: float, *, front: bool = False) -> None:
+    def join(self, lane: Lane) -> None:
+        """A tenant has work again. Idling has earned it no credit."""
         if not lane:
-            # Idling earns no credit.
-            level = self.service_levels[lane.rank]
-            lane.profile.service = max(lane.profile.service, level)
+            lane.profile.service = max(lane.profile.service, self.service_levels[lane.rank])
+
+    def add(self, ticket: Ticket, lane: Lane, now: float, *, front: bool = False) -> None:
+        self.join(lane)
         lane.add(ticket, now, front=front)
         self.lanes[lane] = None
         self.tickets[ticket.request] = (ticket, lane)
@@ -46,8 +48,6 @@ class Waiting:
     def remove(self, ticket: Ticket, now: float, *, served: bool) -> list[Ticket]:
         """Gives its neighbours by prompt."""
         _, lane = self.tickets.pop(ticket.request)
-        if served:
-            self._charge(ticket, lane)
         self._num_bytes -= ticket.request.num_bytes
         order = _deadline_order(ticket)
         del self._by_deadline[bisect_left(self._by_deadline, order, key=_deadline_order)]
@@ -78,11 +78,13 @@ class Waiting:
             return max(lanes, key=lambda e: (e.rank, e.num_bytes + num_bytes * (e is lane)))
         return None
 
-    def _charge(self, ticket: Ticket, lane: Lane) -> None:
-        rank, cost = lane.rank, ticket.cost
-        least = min(other.profile.service for other in self.lanes if other.rank == rank)
+    def charge(self, ticket: Ticket) -> None:
+        """A request starts."""
+        rank, cost = ticket.rank, ticket.cost
+        rivals = (other.profile.service for other in self.lanes if other.rank == rank)
+        least = min(rivals, default=ticket.profile.service)
         self.service_levels[rank] = max(self.service_levels[rank], least)
-        lane.profile.charge(cost)
+        ticket.profile.charge(cost)
         self._floor_credit[rank] = max(0.0, self._floor_credit[rank] - cost)
         for lower in {other.rank for other in self.lanes if other.rank > rank}:
             self._floor_credit[lower] += CLASS_FLOOR_SHARE * cost
