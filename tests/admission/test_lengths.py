@@ -47,6 +47,13 @@ def test_an_answer_that_has_outlived_the_short_ones_is_expected_to_be_a_long_one
     assert old > 0.9
 
 
+def test_answers_that_stop_ending_show_a_change_before_any_has_ended():
+    lengths = AnswerLengths()
+    show(lengths, log_normal(100, 1000))
+    show(lengths, [200] * 20, ended=False)
+    assert lengths.typical_tokens(10**6) > 200
+
+
 def test_it_follows_a_change_of_workload():
     lengths = AnswerLengths()
     show(lengths, log_normal(100, 1000))

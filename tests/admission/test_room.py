@@ -161,6 +161,14 @@ def test_a_sequence_cap_is_learned_and_forgotten_when_it_proves_wrong():
     assert len(gate.started) == 10
 
 
+def test_a_cap_that_is_not_seen_again_lapses():
+    gate = Gate()
+    observe_a_level(gate, 3, tokens_per_second=40)
+    gate.wait(31)
+    gate.observe(Reading(0.05, num_running=3, num_waiting=0))
+    assert gate.pool.max_num_seqs is None
+
+
 @pytest.mark.parametrize(("tokens_per_second", "kv_usage"), [(2, 0.05), (40, 0.99)])
 def test_a_long_prefill_or_a_full_cache_is_not_taken_for_a_cap(tokens_per_second, kv_usage):
     gate = Gate()

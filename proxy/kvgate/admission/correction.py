@@ -10,7 +10,8 @@ MAX_HEADROOM = 0.10
 CALM_SECONDS = 20.0
 # A level number of running requests means a cap only after this many steps: a long prefill also
 # keeps it level, but for few steps.
-CAP_EVIDENCE_STEPS = 32
+CAP_EVIDENCE_STEPS = 64
+CAP_MEMORY_SECONDS = 30.0  # keeping under a cap hides it, so it is tested again
 CAP_MAX_KV_USAGE = 0.8
 
 
@@ -23,6 +24,7 @@ class Correction:
         self._foreign_tokens = 0
         self._foreign_waiting = 0
         self._level_steps = 0.0
+        self._cap_seen_at = -math.inf
 
     def fresh(self, now: float) -> bool:
         return now - self.read_at <= STALE_SECONDS
@@ -49,14 +51,14 @@ class Correction:
             self.headroom = min(MAX_HEADROOM, self.headroom + HEADROOM_PER_PREEMPTION * preemptions)
         self._foreign_tokens = max(0, foreign_tokens)
         self._foreign_waiting = max(0, (reading.num_waiting or 0) - num_pending)
-        self._learn_cap(reading, steps)
+        self._learn_cap(reading, steps, now)
         self.reading, self.read_at = reading, now
 
-    def _learn_cap(self, reading: Reading, steps: float) -> None:
+    def _learn_cap(self, reading: Reading, steps: float, now: float) -> None:
         running, usage = reading.num_running, reading.kv_usage
         if running is None or usage is None:
             return
-        if self.max_num_seqs is not None and running > self.max_num_seqs:
+        if running > (self.max_num_seqs or 0) or now - self._cap_seen_at > CAP_MEMORY_SECONDS:
             self.max_num_seqs = None
         # Sequences that have just finished are missing from the gauge for one step.
         level = abs(running - (self.reading.num_running or 0)) <= 1 + running // 32
@@ -65,4 +67,5 @@ class Correction:
             return
         self._level_steps += steps
         if self._level_steps >= CAP_EVIDENCE_STEPS:
+            self._cap_seen_at = now
             self.max_num_seqs = max(running, self.reading.num_running or 0, self.max_num_seqs or 0)
