@@ -144,6 +144,14 @@ def test_a_conversation_keeps_its_seat_between_turns():
     assert cold not in gate.started
 
 
+def test_a_running_turn_does_not_lend_its_room_to_long_answers():
+    gate, history = paused_conversation()
+    gate.wait(0.25)
+    gate.send(history + text("next", 100))
+    gate.send(100, max_tokens=60_000, forced_output=True)
+    assert gate.status.limit is Limit.CONVERSATIONS
+
+
 def test_a_seat_lapses_when_the_conversation_does_not_return():
     gate, _ = paused_conversation()
     cold = gate.send(60_000)

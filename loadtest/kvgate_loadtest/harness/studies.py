@@ -8,11 +8,14 @@ from unittest.mock import patch
 
 from kvgate.admission import Priority, TenantPolicy
 from kvgate.admission.drain import Drain
+from kvgate.admission.forecast import Peak
 from kvgate.admission.lane import Lane
 from kvgate.admission.ledger import Ledger
 from kvgate.admission.pool import Pool
+from kvgate.admission.prefix_tree import Match
 from kvgate.admission.reserve import InteractiveReserve
 from kvgate.admission.seats import Returns
+from kvgate.admission.ticket import Ticket
 from kvgate_loadtest.harness.simulation import Report, Setup, simulate
 from kvgate_loadtest.results import Result, Status, summarise, summarise_by_tenant
 from kvgate_loadtest.sim.engine import EngineConfig
@@ -59,18 +62,22 @@ def workloads(seeds: range) -> Rows:
         yield name, _measure(name, Setup(tenants=None), seeds), _measure(name, Setup(), seeds)
 
 
-def _held_now(ledger: Ledger, *request: object) -> float:
-    return ledger.reserved_tokens + ledger.new_tokens(*request)  # type: ignore[arg-type]
+def _no_growth(ledger: Ledger, ticket: Ticket, match: Match, _: object) -> Peak:
+    return Peak(*[ledger.reserved_tokens + ledger.new_tokens(ticket, match)] * 2)
+
+
+def _full_growth(ledger: Ledger, ticket: Ticket, match: Match, _: object) -> Peak:
+    return Peak(*[ledger.worst_case_tokens(ticket, match)] * 2)
 
 
 def ablation(seeds: range) -> Rows:
     """Each mechanism turned off, on the workload that needs it."""
     changes: list[tuple[str, str, AbstractContextManager[object]]] = [
-        ("Forecast (prompts only)", "reasoning", patch.object(Ledger, "peak_tokens", _held_now)),
+        ("Forecast (prompts only)", "reasoning", patch.object(Ledger, "peak_tokens", _no_growth)),
         (
             "Forecast (whole limits)",
             "overload",
-            patch.object(Ledger, "peak_tokens", Ledger.worst_case_tokens),
+            patch.object(Ledger, "peak_tokens", _full_growth),
         ),
         ("Prefill pacing", "neighbour", patch.object(Pool, "_is_fed", lambda *_: False)),
         ("Interactive room", "neighbour", patch.object(InteractiveReserve, "share", lambda *_: 0)),

@@ -6,7 +6,7 @@ from kvgate.admission.model import TenantPolicy
 
 MIN_MEMORY_SECONDS = 2.0
 # Predictions scatter, so shedding aims a little under the standing wait.
-STANDING_AIM = 0.95
+STANDING_AIM = 0.88
 # A rate is believed once the queue has been in use for this share of the memory.
 EVIDENCE_SHARE = 0.25
 # A queue stands if it is over the standing wait, and no shorter after this share of that wait.

@@ -6,7 +6,9 @@ level that is unlikely to be passed. This is Past-Future (arXiv 2507.10150) with
 in place of random draws.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -32,6 +34,11 @@ class Curve:
     freed_tokens: float  # what it held, and would free, when the curve was drawn
 
 
+class Peak(NamedTuple):
+    running_tokens: float
+    with_seats_tokens: float  # with the seats that running conversations will leave
+
+
 # tokens generated per sequence, output limit, sequences, tokens freed at its end, forced output
 Shape = tuple[float, int, int, float, bool]
 
@@ -52,20 +59,27 @@ class Forecast:
         self._mean = np.zeros_like(_HORIZONS)
         self._variance = np.zeros_like(_HORIZONS)
         self._freed_tokens = 0.0
+        self._gone: dict[str, Floats] = {}  # by tenant: what it holds now, and will have released
 
-    def add(self, curves: list[Curve]) -> None:
-        self._mean += np.array([curve.mean for curve in curves]).sum(axis=0)
-        self._variance += np.array([curve.variance for curve in curves]).sum(axis=0)
-        self._freed_tokens += sum(curve.freed_tokens for curve in curves)
+    def add(self, tenant: str, curves: list[Curve], sign: int = 1) -> None:
+        freed = np.array([sign * curve.freed_tokens for curve in curves])
+        self._mean += sign * np.array([curve.mean for curve in curves]).sum(axis=0)
+        self._variance += sign * np.array([curve.variance for curve in curves]).sum(axis=0)
+        self._freed_tokens += freed.sum()
+        gone = freed @ (1 - np.array([curve.survival for curve in curves]))
+        self._gone[tenant] = self._gone.get(tenant, 0) + gone
 
-    def remove(self, curve: Curve) -> None:
-        self._mean -= curve.mean
-        self._variance -= curve.variance
-        self._freed_tokens -= curve.freed_tokens
+    def remove(self, tenant: str, curve: Curve) -> None:
+        self.add(tenant, [curve], -1)
 
-    def peak_tokens(self, held_tokens: int, newcomer: Curve) -> float:
-        """The peak while the newcomer runs. Shared blocks are in no curve, so they stay."""
+    def peak_tokens(self, held_tokens: int, newcomer: Curve, kept: Mapping[str, float]) -> Peak:
+        """The peak while the newcomer runs. Shared blocks are in no curve, so they stay.
+
+        `kept` is the share of each tenant's released blocks that will stay as seats.
+        """
         deviation = np.sqrt(np.abs(self._variance + newcomer.variance))
-        level = self._mean + newcomer.mean + SAFETY_SIGMAS * deviation
-        peak = float(level[newcomer.survival >= MIN_SURVIVAL].max())
-        return held_tokens - self._freed_tokens + peak
+        level = held_tokens - self._freed_tokens + self._mean + newcomer.mean
+        level += SAFETY_SIGMAS * deviation
+        seated = level + sum(share * self._gone.get(tenant, 0) for tenant, share in kept.items())
+        alive = newcomer.survival >= MIN_SURVIVAL
+        return Peak(float(level[alive].max()), float(seated[alive].max()))

@@ -2,8 +2,9 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 
-from kvgate.admission.forecast import Forecast, Shape, draw_curves
+from kvgate.admission.forecast import Forecast, Peak, Shape, draw_curves
 from kvgate.admission.model import TOKEN_BYTES, PoolSpec, Request
 from kvgate.admission.prefix_tree import Match, PrefixTree
 from kvgate.admission.ticket import Profile, Run, Ticket
@@ -50,11 +51,11 @@ class Ledger:
         newcomer = self.new_tokens(ticket, match) + answers
         return self.tree.held_tokens + self._most_private_tokens + newcomer
 
-    def peak_tokens(self, ticket: Ticket, match: Match) -> float:
+    def peak_tokens(self, ticket: Ticket, match: Match, kept: Mapping[str, float]) -> Peak:
         self._draw()
         shape = _shape(ticket.request, 0.0, self.new_tokens(ticket, match))
         [curve] = draw_curves(ticket.profile.lengths, [shape])
-        return self._forecast.peak_tokens(self.reserved_tokens, curve)
+        return self._forecast.peak_tokens(self.reserved_tokens, curve, kept)
 
     def tenant_tokens(self, tenant: str) -> int:
         """What a tenant holds, with each answer at its forecast length or beyond."""
@@ -93,7 +94,7 @@ class Ledger:
         del self.runs[request]
         self._undrawn.pop(run, None)
         if run.curve is not None:
-            self._forecast.remove(run.curve)
+            self._forecast.remove(request.tenant, run.curve)
         self._private_tokens -= run.private_tokens
         self._most_private_tokens -= self._private(run, request.max_tokens)
         self.num_sequences -= request.num_sequences
@@ -121,7 +122,7 @@ class Ledger:
             curves = draw_curves(profile.lengths, [self._shape(run) for run in runs])
             for run, curve in zip(runs, curves, strict=True):
                 run.curve = curve
-            self._forecast.add(curves)
+            self._forecast.add(profile.policy.name, curves)
 
     def _shape(self, run: Run) -> Shape:
         request, freed = run.ticket.request, run.private_tokens

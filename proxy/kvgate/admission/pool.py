@@ -1,7 +1,7 @@
 """One engine: its ledger, its speed, and whether it can take a request now."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kvgate.admission.correction import Correction
 from kvgate.admission.ledger import Ledger
@@ -23,6 +23,7 @@ class Claims:
 
     interactive_share: float = 0.0
     seated_tokens: int = 0
+    return_chances: dict[str, float] = field(default_factory=dict)  # of tenants that get seats
 
 
 class Pool:
@@ -173,10 +174,11 @@ class Pool:
             return Limit.NOTHING
         if now - self._advanced_at >= PROGRESS_SECONDS:
             self._advance(now)
-        peak_tokens = self.ledger.peak_tokens(ticket, match)
-        if peak_tokens > room:
+        peak = self.ledger.peak_tokens(ticket, match, claims.return_chances)
+        if peak.running_tokens > room:
             return Limit.KV_CACHE
-        return Limit.CONVERSATIONS if peak_tokens + claims.seated_tokens > room else Limit.NOTHING
+        fits = peak.with_seats_tokens + claims.seated_tokens <= room
+        return Limit.NOTHING if fits else Limit.CONVERSATIONS
 
     def _has_slots(self, ticket: Ticket, claims: Claims) -> bool:
         cap = self.spec.max_num_seqs or self._correction.max_num_seqs

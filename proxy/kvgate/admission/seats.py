@@ -21,6 +21,7 @@ class Returns:
     """How often one tenant's requests have a next turn, and how soon."""
 
     def __init__(self) -> None:
+        self.seat_chance = 0.0  # that a running request leaves a seat which is then used
         self._num_ended = 1.0
         self._num_returned = 1.0
         self._pauses: deque[float] = deque(maxlen=MEMORY_TURNS)
@@ -50,6 +51,7 @@ class Returns:
             gain = count * share * refill_seconds - share * total - (1 - count * share) * pause
             if gain > best_gain:
                 best_gain, best_seconds = gain, pause
+        self.seat_chance = self.probability if best_seconds and self._pauses else 0.0
         return 1.25 * best_seconds  # the next pause may be longer than those seen
 
 

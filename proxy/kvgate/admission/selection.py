@@ -147,8 +147,10 @@ class Selection:
             return Claims()
         if aged:
             return Claims(share)
-        seats = pool.seats.tokens_by_tenant(self.now).items()
-        return Claims(share, sum(n for owner, n in seats if self._yields_to(ticket, owner)))
+        seats = pool.seats.tokens_by_tenant(self.now)
+        owners = [tenant for tenant in seats if self._yields_to(ticket, tenant)]
+        chances = {tenant: self.lanes[tenant].profile.returns.seat_chance for tenant in owners}
+        return Claims(share, sum(seats[tenant] for tenant in owners), chances)
 
     def _yields_to(self, ticket: Ticket, tenant: str) -> bool:
         """Seats do not bind a higher class, nor a tenant that is owed service."""
