@@ -25,9 +25,9 @@ _TENANTS = {
         "max_wait_seconds": 30,
         "standing_wait_seconds": 30,
     },
-    "chat": {"api_keys": ["sk-chat"], "priority": "interactive", "requests_per_minute": 1200},
+    "chat": {"api_keys": ["sk-chat"], "priority": "interactive", "requests_per_minute": 600},
     "agents": {"api_keys": ["sk-agents"], "max_wait_seconds": 120, "standing_wait_seconds": 120},
-    "batch": {"api_keys": ["sk-batch"], "priority": "batch", "tokens_per_minute": 200_000},
+    "batch": {"api_keys": ["sk-batch"], "priority": "batch", "tokens_per_minute": 100_000},
 }
 # (start in seconds, tenant, workload, its sizes): calm, then busy, then overloaded, then calm.
 _ROUND = (
