@@ -112,6 +112,24 @@ def test_a_fast_encoder_that_raises_is_passed_over_for_that_text(monkeypatch):
     assert encoder.encode("a\x04", add_special_tokens=False) == slow_ids(backend, "a\x04")
 
 
+@pytest.mark.parametrize(("num_words", "is_cached"), [(100, False), (5000, True)])
+def test_with_a_fast_encoder_only_a_long_prompt_is_kept(monkeypatch, num_words, is_cached):
+    backend, encoded = tiny_backend(), []
+
+    def fast(text):
+        encoded.append(text)
+        return slow_ids(backend, text)
+
+    monkeypatch.setattr(encoder_module, "_load_fastokens", lambda _: fast)
+    encoder = Encoder(backend, AWKWARD_TEXTS, CHATS)
+    text = START + "word " * num_words
+    for _ in range(2):
+        encoded.clear()
+        ids = encoder.encode(text, add_special_tokens=False, quickly=True)
+        assert ids == slow_ids(backend, text)
+    assert (not encoded) is is_cached
+
+
 def test_a_conversation_pays_for_its_new_turn_only_and_the_cache_stays_bounded():
     cache = PieceCache("|", max_bytes=10_000)
     encoded = []

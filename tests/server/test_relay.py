@@ -5,6 +5,7 @@ import json
 
 import openai
 import pytest
+from aiohttp import web
 
 from tests.support import behaviours as do
 from tests.support.gate import Reply, chat_body, words
@@ -44,6 +45,18 @@ async def test_events_reach_the_client_as_they_come(gate, vllm):
     assert await response.content.readuntil(b"\n\n") == do.token_event()
     vllm.release()
     assert (await Reply.read(response)).events[-1] == "[DONE]"
+
+
+async def test_a_stream_that_arrives_all_at_once_is_relayed_whole(gate, vllm):
+    events = do.token_event("one") + do.token_event("two") + b"data: [DONE]\n\n"
+
+    async def all_at_once(call):
+        return web.Response(body=events, content_type="text/event-stream")
+
+    vllm.behaviour = all_at_once
+    for _ in range(2):  # the second one on the same connections
+        assert (await gate.chat(stream=True)).body == events
+    await until(lambda: gate.metric("requests_total", outcome="ok") == 2)
 
 
 async def test_a_keep_alive_comment_opens_the_stream(gate, vllm):

@@ -30,6 +30,13 @@ async def test_the_body_and_headers_reach_vllm_as_they_came(start_shadow, vllm):
     assert gate.metric("shadow_decisions_total", decision="start") == 1
 
 
+async def test_a_streams_headers_do_not_wait_for_its_first_event(start_shadow, vllm):
+    gate = await start_shadow()
+    vllm.behaviour = do.streams(then="pause")
+    async with await gate.open(json=chat_body(stream=True)) as response:
+        assert response.status == 200
+
+
 async def test_a_usage_chunk_that_vllm_adds_is_not_hidden(start_shadow, vllm):
     usage = do.event({"choices": [], "usage": {"prompt_tokens": 2, "completion_tokens": 1}})
     chunks = (do.token_event(), usage, b"data: [DONE]\n\n")

@@ -75,7 +75,8 @@ class Ledger:
         run = self.runs[request] = Run(ticket, now, leaves, tails)
         self._resize(run)
         self._undrawn[run] = None
-        self._most_private_tokens += self._private(run, request.max_tokens)
+        run.most_private_tokens = self._private(run, request.max_tokens)
+        self._most_private_tokens += run.most_private_tokens
         self.num_sequences += request.num_sequences
         return run
 
@@ -96,7 +97,7 @@ class Ledger:
         if run.curve is not None:
             self._forecast.remove(request.tenant, run.curve)
         self._private_tokens -= run.private_tokens
-        self._most_private_tokens -= self._private(run, request.max_tokens)
+        self._most_private_tokens -= run.most_private_tokens
         self.num_sequences -= request.num_sequences
         idle_tokens = 0
         for leaf, tail in zip(run.leaves, run.tail_tokens, strict=False):
@@ -139,8 +140,9 @@ class Ledger:
         run.private_tokens = private_tokens
 
     def _private(self, run: Run, generated_tokens: float) -> int:
-        size = self._block_size
-        num_blocks = sum(math.ceil((tail + generated_tokens) / size) for tail in run.tail_tokens)
+        size, num_blocks = self._block_size, 0
+        for tail in run.tail_tokens:
+            num_blocks += math.ceil((tail + generated_tokens) / size)
         return num_blocks * size * run.ticket.request.n
 
 

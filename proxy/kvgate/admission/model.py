@@ -1,8 +1,9 @@
 """What the admission core is told, and what it reports."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import cached_property
 
 from kvgate.outcome import Refusal
 
@@ -14,13 +15,10 @@ class Priority(StrEnum):
     STANDARD = "standard"
     BATCH = "batch"
 
-    @property
+    @cached_property
     def rank(self) -> int:
         """Lower runs first, as in vLLM's `priority` field."""
-        return _RANK[self]
-
-
-_RANK = {priority: rank for rank, priority in enumerate(Priority)}
+        return list(Priority).index(self)
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,14 +90,12 @@ class Request:
 
     # The relay adds to this as events arrive: a call for each would cost too much.
     num_events: int = 0
+    num_sequences: int = field(init=False)
+    num_prompt_tokens: int = field(init=False)
 
-    @property
-    def num_sequences(self) -> int:
-        return len(self.prompts) * self.n
-
-    @property
-    def num_prompt_tokens(self) -> int:
-        return sum(map(len, self.prompts)) // TOKEN_BYTES
+    def __post_init__(self) -> None:
+        self.num_sequences = len(self.prompts) * self.n
+        self.num_prompt_tokens = sum(map(len, self.prompts)) // TOKEN_BYTES
 
 
 @dataclass(frozen=True, slots=True)

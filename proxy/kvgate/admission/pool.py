@@ -17,7 +17,7 @@ PROGRESS_SECONDS = 0.1  # how old the answers' progress may be when a decision u
 BUSY_REST_SECONDS = 0.25
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Claims:
     """Room that a request must leave to others."""
 
@@ -194,8 +194,10 @@ class Pool:
     def _is_fed(self, ticket: Ticket, now: float) -> bool:
         if self._correction.foreign_waiting(now) and self.prefill.num_pending_sequences:
             return True  # vLLM has a queue already: keep one place in it, no more
+        if not (backlog_seconds := self.prefill.backlog_seconds(now)):
+            return False
         window = self._window.seconds(pressed=self.is_half_full(now))
-        if self.prefill.backlog_seconds(now) < window:
+        if backlog_seconds < window:
             return False
         return ticket.rank > 0 or self.prefill.pending_seconds(ticket.rank) >= window
 

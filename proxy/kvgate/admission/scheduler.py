@@ -188,7 +188,8 @@ class Scheduler:
     def _start(self, choice: Choice, now: float) -> Start:
         ticket, request = choice.ticket, choice.ticket.request
         ticket.num_cached_tokens = choice.match.cached_tokens
-        ticket.num_output_tokens = ticket.profile.forecast_output_tokens(request)
+        if now > ticket.arrived_at:  # answers may have ended meanwhile
+            ticket.num_output_tokens = ticket.profile.forecast_output_tokens(request)
         choice.pool.start(ticket, now)
         self.running[request] = choice.pool
         self._running_sequences[request.tenant] += request.num_sequences

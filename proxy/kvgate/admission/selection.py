@@ -26,7 +26,7 @@ PATIENCE_REFILLS = 4.0
 HOME_WAIT_RECOMPUTES = 3.0
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Choice:
     ticket: Ticket
     pool: Pool
@@ -101,10 +101,12 @@ class Selection:
         """Match a ticket against each pool that can serve it, and file it by the result."""
         if ticket not in self._matches:
             request = ticket.request
-            pools = (p for p in self.pools if request.pools is None or p.name in request.pools)
-            matches = {pool: pool.ledger.match(request) for pool in pools}
-            self._matches[ticket] = matches
-            ticket.num_cached_tokens = max((m.cached_tokens for m in matches.values()), default=0)
+            matches = self._matches[ticket] = {}
+            ticket.num_cached_tokens = 0
+            for pool in self.pools:
+                if request.pools is None or pool.name in request.pools:
+                    match = matches[pool] = pool.ledger.match(request)
+                    ticket.num_cached_tokens = max(ticket.num_cached_tokens, match.cached_tokens)
             if ticket.seat and 2 * ticket.num_cached_tokens < ticket.seat.num_prompt_tokens:
                 for pool in self.pools:  # its context is mostly gone, so it starts over as cold
                     pool.seats.drop(ticket.seat)
@@ -147,14 +149,18 @@ class Selection:
             return Claims()
         if aged:
             return Claims(share)
-        seats = pool.seats.tokens_by_tenant(self.now)
-        owners = [tenant for tenant in seats if self._yields_to(ticket, tenant)]
-        chances = {tenant: self.lanes[tenant].profile.returns.seat_chance for tenant in owners}
-        return Claims(share, sum(seats[tenant] for tenant in owners), chances)
+        claims = Claims(share)
+        for tenant, num_tokens in pool.seats.tokens_by_tenant(self.now).items():
+            if self._yields_to(ticket, tenant):
+                claims.seated_tokens += num_tokens
+                claims.return_chances[tenant] = self.lanes[tenant].profile.returns.seat_chance
+        return claims
 
     def _yields_to(self, ticket: Ticket, tenant: str) -> bool:
         """Seats do not bind a higher class, nor a tenant that is owed service."""
         owner = self.lanes[tenant]
+        if owner.profile is ticket.profile:
+            return True
         if owner.rank != ticket.rank:
             return owner.rank < ticket.rank
         return self._has_credit(owner, ticket.profile.service)

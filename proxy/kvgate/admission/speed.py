@@ -44,7 +44,7 @@ class StepClock:
         self.decode_seconds = min(self.seconds_per_token, 1.02 * self.decode_seconds)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Sent:
     num_uncached_tokens: int
     position: int  # uncached tokens sent to the pool, up to and with this request

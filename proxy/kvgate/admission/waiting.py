@@ -81,8 +81,8 @@ class Waiting:
     def charge(self, ticket: Ticket) -> None:
         """A request starts."""
         rank, cost = ticket.rank, ticket.cost
-        rivals = (other.profile.service for other in self.lanes if other.rank == rank)
-        least = min(rivals, default=ticket.profile.service)
+        rivals = [other.profile.service for other in self.lanes if other.rank == rank]
+        least = min(rivals) if rivals else ticket.profile.service
         self.service_levels[rank] = max(self.service_levels[rank], least)
         ticket.profile.charge(cost)
         self._floor_credit[rank] = max(0.0, self._floor_credit[rank] - cost)

@@ -44,21 +44,27 @@ class StreamReader:
 
     def feed(self, chunk: bytes) -> bytes:
         """The whole events that `chunk` completes, as the client is to get them."""
-        if not self._partial_event and chunk.endswith(b"}\n\n"):
-            num_events = chunk.count(b"\n\n")
-            if self._delta_mark is not None:
-                ordinary = chunk.count(self._delta_mark) == num_events
-            else:
-                ordinary = (
-                    chunk.startswith(b"data:")
-                    and (num_events == 1 or chunk.count(b"}\n\ndata:") == num_events - 1)
-                    and chunk.find(b'"error"') < 0
-                    and chunk.count(b'"usage"') == chunk.count(b'"usage":null')
-                )
-            if ordinary:
-                self.num_events += num_events
-                return chunk
+        if not self._partial_event and self._count_ordinary(chunk):
+            return chunk
         return self._feed_slowly(chunk)
+
+    def _count_ordinary(self, events: bytes) -> bool:
+        """Count the events if each is whole and carries nothing but output."""
+        if not events.endswith(b"}\n\n"):
+            return False
+        num_events = events.count(b"\n\n")
+        if self._delta_mark is not None:
+            ordinary = events.count(self._delta_mark) == num_events
+        else:
+            ordinary = (
+                events.startswith(b"data:")
+                and (num_events == 1 or events.count(b"}\n\ndata:") == num_events - 1)
+                and events.find(b'"error"') < 0
+                and events.count(b'"usage"') == events.count(b'"usage":null')
+            )
+        if ordinary:
+            self.num_events += num_events
+        return ordinary
 
     def _feed_slowly(self, chunk: bytes) -> bytes:
         buffer = self._partial_event
@@ -69,7 +75,9 @@ class StreamReader:
             events.append(bytes(buffer[start:end]))
             start = end
         del buffer[:start]
-        return b"".join([event for event in events if self._read(event)])
+        return b"".join(
+            [event for event in events if self._count_ordinary(event) or self._read(event)]
+        )
 
     def _read(self, event: bytes) -> bool:
         """Take note of one event. False if the client must not see it."""
@@ -116,7 +124,7 @@ class StreamReader:
 
     def _finish(self) -> None:
         self.done = True
-        if self.error is None:
+        if self.error is None and self.usage is None:
             self.usage = read_usage(self._api, self._usage_so_far)
 
 

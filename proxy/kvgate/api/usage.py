@@ -46,5 +46,5 @@ def load_object(data: bytes) -> Json:
 
 
 def _count(holder: Any, key: str) -> int | None:
-    value = as_object(holder).get(key)
+    value = holder.get(key) if isinstance(holder, dict) else None
     return value if type(value) is int and value >= 0 else None

@@ -8,7 +8,7 @@ from kvgate.outcome import Outcome, Refusal
 _COMPLETIONS_DEFAULT_TOKENS = 16
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class OutputLimit:
     max_tokens: int  # the most that one sequence can produce
     lowered: bool = False  # we lowered or supplied it, so vLLM and the client must be told

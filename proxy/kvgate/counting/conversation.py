@@ -58,7 +58,7 @@ def _content(message: Json, as_parts: bool) -> str | list[Json]:
     if role == "assistant" and not content and isinstance(message.get("refusal"), str):
         content = message["refusal"] or content
     if isinstance(content, str):
-        if not as_parts and role != "system":
+        if not as_parts and not (role == "system" and content.startswith(BILLING_HEADER)):
             return content
         content = [content]
     given = [{"type": "text", "text": p} if isinstance(p, str) else p for p in content or ()]

@@ -29,7 +29,7 @@ _INLINE_ITEMS = 128  # messages or prompts
 _LARGE_BYTES = 512 << 10
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Counted:
     prompts: list[bytes]  # token ids, packed as by array("I")
     exact: bool

@@ -16,6 +16,8 @@ log = logging.getLogger(__name__)
 Encode = Callable[[str], bytes]
 
 QUICK_CHARS = 32 << 10  # fastokens takes a fraction of a millisecond over this much ordinary text
+# fastokens encodes this much about as fast as the piece cache would cut and store it.
+_UNCACHED_CHARS = 8 << 10
 
 
 class Encoder:
@@ -64,7 +66,10 @@ class Encoder:
             encode = _rationed(self._fast)
         elif len(text) > SLICE_CHARS and self._slice_rule is not None:
             encode = partial(_in_slices, encode, self._slice_rule, SLICE_CHARS)
-        ids = encode(text) if self._pieces is None else self._pieces.encode(text, encode)
+        if self._pieces is None or (quickly and len(text) <= _UNCACHED_CHARS and self.is_fast):
+            ids = encode(text)
+        else:
+            ids = self._pieces.encode(text, encode)
         return self._prefix + ids + self._suffix if add_special_tokens else ids
 
     def _encode_surely(self, text: str) -> bytes:

@@ -43,7 +43,7 @@ class Trust:
             if trait in traits:
                 return reason
         for doubted, doubt in self._doubts.items():
-            if doubt.stands and doubted <= traits:
+            if doubted <= traits and doubt.stands:
                 return doubt.reason
         return None
 

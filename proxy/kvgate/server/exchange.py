@@ -47,6 +47,7 @@ class Exchange:
         self.reservation: Reservation | None = None
         self.replica: Replica | None = None  # while a call to it is in flight
         self.stream: web.StreamResponse | None = None  # once its 200 has been sent
+        self.last_bytes = b""  # of the stream, to be written with its end
         self.usage: Usage | None = None  # vLLM's, of a completed answer
         self.judgement: asyncio.Task[None] | None = None  # in shadow mode
         self.awaiting = Awaiting.OURSELVES

@@ -79,8 +79,8 @@ class Gateway:
         exchange = Exchange(http, self.config)
         self.exchanges.add(exchange)
         try:
-            response, last = await self._answer(exchange)
-            await deliver(exchange, response, last)
+            response = await self._answer(exchange)
+            await deliver(exchange, response)
             exchange.end(Outcome.OK)
             return response
         except (ClientGone, ConnectionError):
@@ -93,11 +93,11 @@ class Gateway:
             else:
                 exchange.judgement.add_done_callback(lambda _: self._report(exchange))
 
-    async def _answer(self, exchange: Exchange) -> tuple[web.StreamResponse, bytes]:
-        """The response, and the bytes that end it."""
+    async def _answer(self, exchange: Exchange) -> web.StreamResponse:
+        """The response, all but its end."""
         try:
             try:
-                return await self._serve(exchange), b""
+                return await self._serve(exchange)
             except asyncio.CancelledError:
                 exchange.raise_interruption()
                 raise
@@ -110,11 +110,11 @@ class Gateway:
             refusal = Refusal(Outcome.INTERNAL_ERROR, "kvgate failed. Its log has the cause.")
         if exchange.stream is None:
             exchange.end(refusal.outcome)
-            return self._replies.refusal(exchange, refusal), b""
-        if exchange.record.outcome is not None or exchange.api is None:
-            return exchange.stream, b""  # it has had its last event
-        exchange.end(refusal.outcome)
-        return exchange.stream, error_event(exchange.api, refusal)
+            return self._replies.refusal(exchange, refusal)
+        if exchange.record.outcome is None and exchange.api:  # else it has had its last event
+            exchange.end(refusal.outcome)
+            exchange.last_bytes = error_event(exchange.api, refusal)
+        return exchange.stream
 
     async def _find(self, exchange: Exchange, tenant: Tenant, name: str | None) -> Target:
         target = await find_target(exchange, tenant, name, self._fleet)

@@ -30,6 +30,12 @@ class Busy(Bounce):
         super().__init__(Outcome.QUEUE_FULL, "vLLM is busy. Retry shortly.")
 
 
+class _OpenedStream(web.StreamResponse):
+    """Its headers leave with its first bytes, as those of aiohttp's whole responses do."""
+
+    _send_headers_immediately = False
+
+
 class Relay:
     def __init__(
         self, exchange: Exchange, replies: Replies, replica: Replica, engine: Engine
@@ -121,7 +127,9 @@ class Relay:
             return self._replies.refusal(exchange, refusal, reader.error.status)
         headers = self._replies.headers(exchange, Outcome.OK, upstream.headers["Content-Type"])
         headers |= {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        response = exchange.stream = web.StreamResponse(headers=headers)
+        # A write to a socket costs as much as counting a short chat, so few are made.
+        kind = _OpenedStream if data else web.StreamResponse
+        response = exchange.stream = kind(headers=headers)
         exchange.record.status = 200
         try:
             try:
@@ -176,7 +184,9 @@ class Relay:
                     self._answered = True
                 num_events = reader.num_events
                 engine.progress_at = output_at = now
-            if data:
+            if reader.done and content.at_eof():
+                exchange.last_bytes = data
+            elif data:
                 exchange.awaiting, exchange.since = on_client, now
                 try:
                     await response.write(data)

@@ -72,9 +72,9 @@ def retry_headers(predicted_seconds: float | None) -> dict[str, str]:
     return {"Retry-After": str(math.ceil(seconds)), "retry-after-ms": str(round(seconds * 1000))}
 
 
-async def deliver(exchange: Exchange, response: web.StreamResponse, last: bytes = b"") -> None:
+async def deliver(exchange: Exchange, response: web.StreamResponse) -> None:
     """Finish the reply here rather than in aiohttp, where nothing would time a slow reader."""
     exchange.record.status = response.status
     exchange.wait_for(Awaiting.CLIENT)
     await response.prepare(exchange.http)
-    await response.write_eof(last)
+    await response.write_eof(exchange.last_bytes)

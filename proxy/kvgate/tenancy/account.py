@@ -16,7 +16,7 @@ class Shortage(StrEnum):
     SEQUENCES = "sequences"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Claim:
     """What one request takes from its tenant's limits."""
 
