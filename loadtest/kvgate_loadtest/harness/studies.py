@@ -39,11 +39,10 @@ def describe(workload: str, reports: list[Report]) -> str:
     for tenant in by_tenant[0]:
         runs = [each[tenant] for each in by_tenant]
         if tenant in ("chat", "rag"):
-            share, p95 = (
-                median(r.good / r.sent for r in runs),
-                median(r.ttft_p95 or 0 for r in runs),
-            )
-            parts.append(f"{tenant} {share:.0%} good, p95 {p95:.2f} s")
+            share = median(r.good / r.sent for r in runs)
+            p95s = [r.ttft_p95 for r in runs if r.ttft_p95 is not None]
+            latency = f"p95 {median(p95s):.2f} s" if p95s else "none served"
+            parts.append(f"{tenant} {share:.0%} good, {latency}")
         else:
             lost = max(r.sent - r.ok for r in runs)
             seconds = median(r.seconds for r in runs)

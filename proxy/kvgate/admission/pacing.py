@@ -10,6 +10,9 @@ from kvgate.admission.speed import StepClock
 # With room in the cache, bursts go straight through.
 ROOMY_SECONDS = 0.1
 ROOMY_STEPS = 2.0
+# A window of several steps lengthens the next step, and so itself, until the batch is full. Where
+# that takes seconds, every first token waits them out. So a long step gets one step's window.
+LONG_WINDOW_SECONDS = 0.5
 # With the cache filling up, prompts go one to a step: a decode step is bound by memory, and has
 # arithmetic to spare for some prefill.
 PRESSED_STEPS = 0.5
@@ -27,7 +30,8 @@ class PrefillWindow:
 
     def seconds(self, *, pressed: bool) -> float:
         step = self._steps.seconds_per_token
-        base = PRESSED_STEPS * step if pressed else max(ROOMY_SECONDS, ROOMY_STEPS * step)
+        roomy = max(ROOMY_SECONDS, step, min(ROOMY_STEPS * step, LONG_WINDOW_SECONDS))
+        base = PRESSED_STEPS * step if pressed else roomy
         return base + self._latency_seconds + self._slack_seconds
 
     def decided(self, limit: Limit) -> None:

@@ -1,7 +1,7 @@
 import pytest
 
 from kvgate_loadtest.harness import Setup, simulate
-from kvgate_loadtest.harness.studies import service_ratio
+from kvgate_loadtest.harness.studies import LARGE, service_ratio
 from kvgate_loadtest.results import summarise, summarise_by_tenant
 from kvgate_loadtest.workloads import Sizes, build
 
@@ -35,6 +35,11 @@ def test_overload_is_shed_at_once_and_what_is_served_is_good():
     assert gated.good_tokens > 2.5 * run("overload", ALONE, duration=0.5).good_tokens
     assert gated.good >= 0.98 * gated.ok
     assert gated.refusal_p50 == 0
+
+
+def test_an_engine_with_large_batches_does_not_hide_a_queue_of_its_own():
+    gated = run("overload", Setup(LARGE), load=3, duration=0.7)
+    assert gated.good >= 0.98 * gated.ok
 
 
 @pytest.mark.parametrize("delay", [{"network_seconds": 0.2}, {"frontend_seconds": 0.3}])
