@@ -2,8 +2,8 @@ import pytest
 
 from kvgate_loadtest.harness import Setup, simulate
 from kvgate_loadtest.harness.studies import LARGE, service_ratio
-from kvgate_loadtest.results import summarise, summarise_by_tenant
-from kvgate_loadtest.workloads import Sizes, build
+from kvgate_loadtest.results import Status, summarise, summarise_by_tenant
+from kvgate_loadtest.workloads import Conversation, Sizes, Span, Turn, build
 
 ALONE = Setup(tenants=None)
 
@@ -78,3 +78,16 @@ def test_interactive_tenants_are_served_beside_agents_and_a_batch():
 @pytest.mark.parametrize("prompts", [("cached", "ordinary"), ("huge", "ordinary")])
 def test_service_follows_the_weights(prompts):
     assert service_ratio(*prompts, seconds=40) == pytest.approx(3, rel=0.1)
+
+
+def test_a_window_sized_request_and_a_cold_one_start_during_a_flood_of_cached_ones():
+    def ask(at, *spans):
+        return Conversation("batch", at, (Turn(spans, 100, 200),))
+
+    flood_seconds = 30  # at over twice the rate that the engine serves
+    flood = [ask(i / 40, Span(0, 3000), Span(10 + i, 40)) for i in range(40 * flood_seconds)]
+    results = simulate([*flood, ask(3, Span(1, 16_100)), ask(4, Span(2, 2000))]).results
+    large_and_cold = [r for r in results if not 3000 < r.size < 3100]
+    assert [r.status for r in large_and_cold] == [Status.OK, Status.OK]
+    assert max(r.sent + r.ttft for r in large_and_cold) < flood_seconds
+    assert max(r.sent + r.ttft for r in results) > 2 * flood_seconds
