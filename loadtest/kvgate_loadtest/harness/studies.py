@@ -26,22 +26,27 @@ Rows = Iterator[tuple[str, ...]]
 LARGE = EngineConfig(num_blocks=2**17 + 1, max_num_seqs=1024, max_num_batched_tokens=8192)
 
 
+def _latency(name: str, seconds: list[float | None]) -> str:
+    """A run that served nothing has no latency, rather than one of zero."""
+    known = [each for each in seconds if each is not None]
+    return f"{name} {median(known):.2f} s" if known else "none served"
+
+
 def describe(workload: str, reports: list[Report]) -> str:
     """The figures that a workload is judged by, as medians."""
     whole = [summarise(report.results) for report in reports]
     if workload in ("light", "overload", "shifting"):
         goodput = median(each.good_tokens for each in whole) / 1000
         share = median(each.good / max(1, each.ok) for each in whole)
-        ttft = median(each.ttft_p50 or 0 for each in whole)
-        return f"goodput {goodput:.0f}k, {share:.0%} of served good, p50 {ttft:.2f} s"
+        latency = _latency("p50", [each.ttft_p50 for each in whole])
+        return f"goodput {goodput:.0f}k, {share:.0%} of served good, {latency}"
     by_tenant = [summarise_by_tenant(report.results) for report in reports]
     parts = []
     for tenant in by_tenant[0]:
         runs = [each[tenant] for each in by_tenant]
         if tenant in ("chat", "rag"):
             share = median(r.good / r.sent for r in runs)
-            p95s = [r.ttft_p95 for r in runs if r.ttft_p95 is not None]
-            latency = f"p95 {median(p95s):.2f} s" if p95s else "none served"
+            latency = _latency("p95", [r.ttft_p95 for r in runs])
             parts.append(f"{tenant} {share:.0%} good, {latency}")
         else:
             lost = max(r.sent - r.ok for r in runs)

@@ -1,7 +1,7 @@
 import pytest
 
 from kvgate_loadtest.harness import Setup, simulate
-from kvgate_loadtest.harness.studies import LARGE, service_ratio
+from kvgate_loadtest.harness.studies import LARGE, describe, service_ratio
 from kvgate_loadtest.results import Status, summarise, summarise_by_tenant
 from kvgate_loadtest.workloads import Conversation, Sizes, Span, Turn, build
 
@@ -91,3 +91,9 @@ def test_a_window_sized_request_and_a_cold_one_start_during_a_flood_of_cached_on
     assert [r.status for r in large_and_cold] == [Status.OK, Status.OK]
     assert max(r.sent + r.ttft for r in large_and_cold) < flood_seconds
     assert max(r.sent + r.ttft for r in results) > 2 * flood_seconds
+
+
+@pytest.mark.parametrize("workload", ["overload", "neighbour"])
+def test_a_run_that_serves_nothing_reports_no_latency(workload):
+    too_long = Conversation("chat", 0, (Turn((Span(0, 20_000),), 10, 10),))
+    assert "none served" in describe(workload, [simulate([too_long])])
