@@ -4,7 +4,7 @@ from collections import Counter, OrderedDict
 
 import pytest
 
-from kvgate.admission.prefix_tree import PrefixTree
+from kvgate.admission.engine.prefix_tree import PrefixTree
 from tests.admission.gate import text
 
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from kvgate.admission.model import Usage
+from kvgate.admission.messages import Usage
 from kvgate.api import Api, error_body, usage_of_reply
 from kvgate.outcome import Outcome, Refusal
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from kvgate.admission.model import Usage
+from kvgate.admission.messages import Usage
 from kvgate.api import Api, StreamError, StreamReader, error_event
 from kvgate.outcome import Outcome, Refusal
 from tests.api.helpers import demand_of

@@ -1,6 +1,6 @@
 import pytest
 
-from kvgate.admission.model import Priority, TenantPolicy
+from kvgate.admission.messages import Priority, TenantPolicy
 from kvgate.settings import Settings, Tenant, key_digest
 
 

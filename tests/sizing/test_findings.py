@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from kvgate.admission.model import Reading
+from kvgate.admission.messages import Reading
 from kvgate.sizing.findings import diagnose, diagnose_traffic
 from kvgate.sizing.history import History, Lengths, read_history
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import pytest
 
-from kvgate.admission.model import Priority, QueueLimits, Usage
+from kvgate.admission.messages import Priority, QueueLimits, Usage
 from kvgate.outcome import Outcome, Refusal
 from kvgate.settings import Tenant
 from kvgate.tenancy import Quotas, QuotaStatus, refusals

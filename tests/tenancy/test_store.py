@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from kvgate.admission.model import Priority, Usage
+from kvgate.admission.messages import Priority, Usage
 from kvgate.outcome import Outcome
 from kvgate.settings import StoreSettings, Tenant
 from kvgate.tenancy import Quotas, Store

@@ -7,14 +7,14 @@ from statistics import median
 from unittest.mock import patch
 
 from kvgate.admission import Priority, TenantPolicy
-from kvgate.admission.drain import Drain
-from kvgate.admission.forecast import Peak
-from kvgate.admission.lane import Lane
-from kvgate.admission.ledger import Ledger
-from kvgate.admission.pool import Pool
-from kvgate.admission.prefix_tree import Match
-from kvgate.admission.reserve import InteractiveReserve
-from kvgate.admission.seats import Returns
+from kvgate.admission.conversations import Returns
+from kvgate.admission.engine.forecast import Peak
+from kvgate.admission.engine.ledger import Ledger
+from kvgate.admission.engine.prefix_tree import Match
+from kvgate.admission.engine.state import EngineState
+from kvgate.admission.queue.interactive_room import InteractiveRoom
+from kvgate.admission.queue.tenant_queue import TenantQueue
+from kvgate.admission.queue.wait_estimate import WaitEstimate
 from kvgate.admission.ticket import Ticket
 from kvgate_loadtest.harness.simulation import Report, Setup, simulate
 from kvgate_loadtest.results import Result, Status, summarise, summarise_by_tenant
@@ -83,11 +83,15 @@ def ablation(seeds: range) -> Rows:
             "overload",
             patch.object(Ledger, "peak_tokens", _full_growth),
         ),
-        ("Prefill pacing", "neighbour", patch.object(Pool, "_is_fed", lambda *_: False)),
-        ("Interactive room", "neighbour", patch.object(InteractiveReserve, "share", lambda *_: 0)),
-        ("Prefix order", "documents", patch.object(Lane, "warmest", lambda _: [])),
+        (
+            "Prefill pacing",
+            "neighbour",
+            patch.object(EngineState, "_has_enough_prefill", lambda *_: False),
+        ),
+        ("Interactive room", "neighbour", patch.object(InteractiveRoom, "share", lambda *_: 0)),
+        ("Prefix order", "documents", patch.object(TenantQueue, "warmest", lambda _: [])),
         ("Seats", "agents", patch.object(Returns, "hold_seconds", lambda *_: 0)),
-        ("Early refusal", "overload", patch.object(Drain, "wait_seconds", lambda *_: 0)),
+        ("Early refusal", "overload", patch.object(WaitEstimate, "wait_seconds", lambda *_: 0)),
     ]
     yield "Turned off", "Workload", "Without it", "With it"
     for name, workload, change in changes:

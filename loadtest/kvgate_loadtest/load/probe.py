@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import aiohttp
 import orjson
 
-from kvgate.admission.model import Reading
+from kvgate.admission.messages import Reading
 from kvgate.upstream import Scrape, parse_metrics
 from kvgate_loadtest.load.record import Endpoint, Replica, Sample
 from kvgate_loadtest.load.target import EndpointError, Target

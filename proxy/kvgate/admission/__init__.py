@@ -1,7 +1,7 @@
 """The admission core: synchronous and pure. Events and `now` go in, decisions come out."""
 
 from kvgate.admission.core import Admission
-from kvgate.admission.model import (
+from kvgate.admission.messages import (
     TOKEN_BYTES,
     Decision,
     Limit,

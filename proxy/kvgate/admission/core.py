@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Iterable
 
 from kvgate.admission import refusals
-from kvgate.admission.model import (
+from kvgate.admission.engine.state import EngineState
+from kvgate.admission.messages import (
     Decision,
     ModelStatus,
     PoolSpec,
@@ -16,7 +17,6 @@ from kvgate.admission.model import (
     TenantPolicy,
     Usage,
 )
-from kvgate.admission.pool import Pool
 from kvgate.admission.scheduler import Scheduler
 
 BUSY_SCRAPE_SECONDS = 0.2
@@ -35,7 +35,7 @@ class Admission:
     ) -> None:
         self.next_poll_at: float | None = None
         self._schedulers: dict[str, Scheduler] = {}
-        self._pools: dict[str, tuple[Pool, Scheduler]] = {}
+        self._pools: dict[str, tuple[EngineState, Scheduler]] = {}
         self._policies: dict[str, TenantPolicy] = {}
         self._running_sequences: Counter[str] = Counter()
         self._draining = False
@@ -61,7 +61,7 @@ class Admission:
             old.spec = spec
             return
         self.remove_pool(pool)
-        scheduler.pools[pool] = Pool(pool, spec)
+        scheduler.pools[pool] = EngineState(pool, spec)
         self._pools[pool] = (scheduler.pools[pool], scheduler)
 
     def remove_pool(self, pool: str) -> None:
@@ -83,19 +83,19 @@ class Admission:
     def scrape_interval_seconds(self, pool: str) -> float:
         """A scrape costs vLLM some milliseconds, so it is frequent only when it matters."""
         target, scheduler = self._pools[pool]
-        pressed = scheduler.waiting or target.is_half_full(self._now)
-        return BUSY_SCRAPE_SECONDS if pressed else CALM_SCRAPE_SECONDS
+        half_full = scheduler.waiting or target.is_half_full(self._now)
+        return BUSY_SCRAPE_SECONDS if half_full else CALM_SCRAPE_SECONDS
 
     def check_room(self, tenant: str, model: str, num_bytes: int) -> None:
         """Refuse a request that a full queue would shed, before it costs a count."""
         scheduler, policy = self._scheduler(model), self._policies[tenant]
-        lane = scheduler.lane(policy)
-        if lane and scheduler.waiting.overflow(self._limits, lane, num_bytes) is lane:
-            raise refusals.queue_full(policy, lane.drain.wait_seconds(self._now))
+        queue = scheduler.queue(policy)
+        if queue and scheduler.waiting.overflow(self._limits, queue, num_bytes) is queue:
+            raise refusals.queue_full(policy, queue.estimate.wait_seconds(self._now))
 
     def forecast_output_tokens(self, request: Request) -> int:
-        lane = self._scheduler(request.model).lane(self._policies[request.tenant])
-        return lane.profile.forecast_output_tokens(request)
+        queue = self._scheduler(request.model).queue(self._policies[request.tenant])
+        return queue.profile.forecast_output_tokens(request)
 
     def submit(self, request: Request, now: float) -> None:
         """Queue a request, or raise a `Refusal`."""

@@ -1,6 +1,6 @@
 """The core's refusals. Each says what happened and what to do."""
 
-from kvgate.admission.model import Priority, TenantPolicy
+from kvgate.admission.messages import Priority, TenantPolicy
 from kvgate.outcome import Outcome, Refusal
 
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 from itertools import count
 
 from kvgate.admission import refusals
-from kvgate.admission.lane import Lane
-from kvgate.admission.model import (
+from kvgate.admission.engine.state import PROGRESS_SECONDS, EngineState
+from kvgate.admission.messages import (
     Decision,
     Limit,
     ModelStatus,
@@ -20,27 +20,29 @@ from kvgate.admission.model import (
     TenantStatus,
     Usage,
 )
-from kvgate.admission.pool import PROGRESS_SECONDS, Pool
-from kvgate.admission.reserve import InteractiveReserve
+from kvgate.admission.queue.interactive_room import InteractiveRoom
+from kvgate.admission.queue.tenant_queue import TenantQueue
+from kvgate.admission.queue.waiting import Waiting
 from kvgate.admission.selection import Choice, Selection
 from kvgate.admission.shadow import judge
 from kvgate.admission.ticket import OUTPUT_TOKEN_COST, Profile, Ticket
-from kvgate.admission.waiting import Waiting
 from kvgate.outcome import Refusal
 
 
 class Scheduler:
     def __init__(self, name: str, running_sequences: Counter[str]) -> None:
         self.name = name
-        self.pools: dict[str, Pool] = {}
-        self.lanes: dict[str, Lane] = {}
+        self.pools: dict[str, EngineState] = {}
+        self.queues: dict[str, TenantQueue] = {}
         self.waiting = Waiting()
-        self.running: dict[Request, Pool] = {}  # a removed pool lives on here until it is empty
+        self.running: dict[
+            Request, EngineState
+        ] = {}  # a removed pool lives on here until it is empty
         self.started: dict[Request, Start] = {}  # without queueing, and not yet reported
         self.keeps_interactive_room = False
         self.next_poll_at = math.inf
         self._running_sequences = running_sequences
-        self._reserve = InteractiveReserve()
+        self._reserve = InteractiveRoom()
         self._numbers = count()
         self._limit = Limit.NOTHING
 
@@ -48,40 +50,40 @@ class Scheduler:
     def capacity_tokens(self) -> int:
         return sum(pool.capacity_tokens for pool in self.pools.values())
 
-    def lane(self, policy: TenantPolicy) -> Lane:
-        if policy.name not in self.lanes:
-            self.lanes[policy.name] = Lane(Profile(policy))
-        return self.lanes[policy.name]
+    def queue(self, policy: TenantPolicy) -> TenantQueue:
+        if policy.name not in self.queues:
+            self.queues[policy.name] = TenantQueue(Profile(policy))
+        return self.queues[policy.name]
 
     def configure(self, policies: dict[str, TenantPolicy]) -> None:
-        for name, lane in self.lanes.items():
-            rank, lane.profile.policy = lane.rank, policies[name]
-            if lane.rank != rank:  # service counts only within a class
-                lane.profile.service = self.waiting.service_levels[lane.rank]
+        for name, queue in self.queues.items():
+            rank, queue.profile.policy = queue.rank, policies[name]
+            if queue.rank != rank:
+                self.waiting.shares.change_class(queue.profile)
 
     def submit(self, request: Request, policy: TenantPolicy, now: float) -> None:
-        lane = self.lane(policy)
+        queue = self.queue(policy)
         asked = math.inf if request.max_wait_seconds is None else request.max_wait_seconds
         deadline = now + min(policy.max_wait_seconds, asked)
-        sizes = request.num_prompt_tokens, lane.profile.forecast_output_tokens(request)
-        ticket = Ticket(request, lane.profile, next(self._numbers), now, deadline, *sizes)
+        sizes = request.num_prompt_tokens, queue.profile.forecast_output_tokens(request)
+        ticket = Ticket(request, queue.profile, next(self._numbers), now, deadline, *sizes)
         if not request.shadow:
             self._check_size(ticket)
         selection = self._selection(now)
         for pool, match in selection.look_up(ticket).items():
-            ticket.seat = pool.seats.claim(match.nodes, policy.name, ticket.num_prompt_tokens, now)
+            ticket.seat = pool.seats.resume(match.nodes, policy.name, ticket.num_prompt_tokens, now)
             if ticket.seat:
                 break
-        if lane and not request.shadow:
-            self._check_wait(ticket, lane, now)
+        if queue and not request.shadow:
+            self._check_wait(ticket, queue, now)
         if policy.priority is Priority.INTERACTIVE:
             self._reserve.arrived(ticket.num_prompt_tokens + ticket.num_output_tokens, now)
         # With nobody to overtake, the queue's bookkeeping would be most of the cost.
         if not self.waiting and not request.shadow and (choice := selection.place(ticket)):
-            self.waiting.join(lane)
+            self.waiting.join(queue)
             self.started[request] = self._start(choice, now)
         else:
-            self.waiting.add(ticket, lane, now)
+            self.waiting.add(ticket, queue, now)
 
     def poll(self, limits: QueueLimits, now: float) -> list[Decision]:
         decisions: list[Decision] = []
@@ -89,9 +91,9 @@ class Scheduler:
             decisions.append(start)
         while self.waiting and (ticket := self.waiting.most_urgent).deadline <= now:
             decisions.append(self._refuse(ticket, self._timeout(ticket, now), now))
-        while lane := self.waiting.overflow(limits, None):
-            refusal = refusals.queue_full(lane.profile.policy, lane.drain.wait_seconds(now))
-            decisions.append(self._refuse(lane.newest, refusal, now))
+        while queue := self.waiting.overflow(limits, None):
+            refusal = refusals.queue_full(queue.profile.policy, queue.estimate.wait_seconds(now))
+            decisions.append(self._refuse(queue.newest, refusal, now))
         self._plan_poll(now, blocker_left=any(isinstance(d, Refuse) for d in decisions))
         return decisions
 
@@ -110,13 +112,13 @@ class Scheduler:
         run = pool.ledger.runs[request]
         ticket = run.ticket
         self._stop(request, now, None)
-        ticket.profile.charge(-ticket.num_uncached_tokens)
+        self.waiting.shares.charge(ticket.profile, -ticket.num_uncached_tokens)
         if busy:
             pool.rest(now)
         else:  # the time lost on a failed replica was not spent in our queue
             ticket.deadline += now - run.started_at
         request.num_events = 0
-        self.waiting.add(ticket, self.lanes[request.tenant], now, front=True)
+        self.waiting.add(ticket, self.queues[request.tenant], now, front=True)
 
     def finish(self, request: Request, now: float, usage: Usage | None) -> Usage:
         if request in self.running:
@@ -126,18 +128,20 @@ class Scheduler:
         return Usage(0, 0, 0)
 
     def status(self, now: float) -> ModelStatus:
-        waits = [(lane.rank, lane.drain.wait_seconds(now)) for lane in self.waiting.lanes]
+        waits = [(queue.rank, queue.estimate.wait_seconds(now)) for queue in self.waiting.queues]
         num_running = Counter(request.tenant for request in self.running)
         return ModelStatus(
             name=self.name,
             limit=self._limit if self.waiting else Limit.NOTHING,
-            waiting_tokens=sum(lane.num_prompt_tokens for lane in self.waiting.lanes),
+            waiting_tokens=sum(queue.num_prompt_tokens for queue in self.waiting.queues),
             predicted_wait_seconds={
                 priority: max((wait for rank, wait in waits if rank <= priority.rank), default=0.0)
                 for priority in Priority
             },
             pools=[pool.status(now) for pool in self.pools.values()],
-            tenants=[TenantStatus(t, len(lane), num_running[t]) for t, lane in self.lanes.items()],
+            tenants=[
+                TenantStatus(t, len(queue), num_running[t]) for t, queue in self.queues.items()
+            ],
         )
 
     def _check_size(self, ticket: Ticket) -> None:
@@ -150,11 +154,11 @@ class Scheduler:
             if needed > share_tokens:
                 raise refusals.over_kv_share(needed, share_tokens)
 
-    def _check_wait(self, ticket: Ticket, lane: Lane, now: float) -> None:
-        allowed = lane.drain.allowed_seconds(ticket.profile.policy, now)
+    def _check_wait(self, ticket: Ticket, queue: TenantQueue, now: float) -> None:
+        allowed = queue.estimate.allowed_seconds(ticket.profile.policy, now)
         if allowed is None:
             return
-        allowed, wait = min(allowed, ticket.deadline - now), lane.wait_seconds(ticket, now)
+        allowed, wait = min(allowed, ticket.deadline - now), queue.wait_seconds(ticket, now)
         if wait > allowed:
             self._drop_seat(ticket)
             raise refusals.wait_too_long(ticket.profile.policy, wait, allowed)
@@ -169,16 +173,16 @@ class Scheduler:
         capacity = self.capacity_tokens
         share = self._reserve.share(capacity, now) if self.keeps_interactive_room else 0.0
         running = self._running_sequences
-        return Selection(self.waiting, self.lanes, pools, capacity, running, share, now)
+        return Selection(self.waiting, self.queues, pools, capacity, running, share, now)
 
     def _start_next(self, now: float) -> Start | None:
         selection = self._selection(now)
         if not selection.pools:
             self._limit = Limit.NO_REPLICA
             return None
-        for lane in self.waiting.lanes:
-            if lane.newest.request.shadow and selection.look_up(lane.newest):
-                choice, wait, refusal = judge(lane.newest, selection)
+        for queue in self.waiting.queues:
+            if queue.newest.request.shadow and selection.look_up(queue.newest):
+                choice, wait, refusal = judge(queue.newest, selection)
                 start = self._start(choice, now)
                 return replace(start, would_wait_seconds=wait, would_refuse=refusal)
         chosen = selection.choose()
@@ -193,7 +197,7 @@ class Scheduler:
         choice.pool.start(ticket, now)
         self.running[request] = choice.pool
         self._running_sequences[request.tenant] += request.num_sequences
-        self.waiting.charge(ticket)
+        self.waiting.shares.started(ticket, (queue.profile for queue in self.waiting.queues))
         self._dequeue(ticket, now, served=True)
         return Start(request, choice.pool.name, choice.match.cached_tokens)
 
@@ -203,7 +207,9 @@ class Scheduler:
         run = pool.ledger.runs[request]
         ticket, output_tokens = run.ticket, pool.stop(run, now, usage)
         self._running_sequences[request.tenant] -= request.num_sequences
-        ticket.profile.charge(OUTPUT_TOKEN_COST * (output_tokens - ticket.num_output_tokens))
+        self.waiting.shares.charge(
+            ticket.profile, OUTPUT_TOKEN_COST * (output_tokens - ticket.num_output_tokens)
+        )
         if usage is None:
             return Usage(ticket.num_prompt_tokens, output_tokens, ticket.num_cached_tokens)
         if usage.cached_tokens is None:
@@ -229,7 +235,7 @@ class Scheduler:
         if not selection.look_up(ticket):
             return refusals.no_replica()
         waited = now - ticket.arrived_at
-        wait = self.lanes[ticket.request.tenant].drain.wait_seconds(now)
+        wait = self.queues[ticket.request.tenant].estimate.wait_seconds(now)
         if not selection.within_tenant_limits(ticket):
             return refusals.tenant_timeout(waited, wait)
         return refusals.queue_timeout(ticket.profile.policy, waited, wait)
@@ -238,6 +244,6 @@ class Scheduler:
         """Answers grow, seats lapse and requests age with no event, so a queue is polled."""
         self.next_poll_at = math.inf
         if self.waiting:
-            hungry = [at for pool in self.pools.values() if (at := pool.hungry_at(now)) > now]
+            hungry = [at for pool in self.pools.values() if (at := pool.prefill_room_at(now)) > now]
             soonest = min(now + PROGRESS_SECONDS, self.waiting.most_urgent.deadline, *hungry)
             self.next_poll_at = now + 0.001 if blocker_left else max(soonest, now + 0.001)

@@ -9,18 +9,19 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from kvgate.admission.lane import Lane
-from kvgate.admission.model import Limit
-from kvgate.admission.pool import Claims, Pool
-from kvgate.admission.prefix_tree import Match
-from kvgate.admission.ticket import Ticket
-from kvgate.admission.waiting import Waiting
+from kvgate.admission.engine.prefix_tree import Match
+from kvgate.admission.engine.state import EngineState, KeptRoom
+from kvgate.admission.messages import Limit
+from kvgate.admission.queue.interactive_room import MIN_SHARE
+from kvgate.admission.queue.tenant_queue import TenantQueue
+from kvgate.admission.queue.waiting import Waiting
+from kvgate.admission.ticket import Profile, Ticket
 
 # How far a tenant may run ahead of its fair share to use a cached prefix, as a share of a pool.
 CREDIT_SHARE = 0.125
 # A prefix is worth overtaking for, or waiting for, if it saves this share of the prompt.
 WARM_SHARE = 0.25
-# A lane's oldest request is overtaken for at most this many refill times.
+# A queue's oldest request is overtaken for at most this many refill times.
 PATIENCE_REFILLS = 4.0
 # Recomputing a prefix elsewhere also delays others there, and evicts their prefixes.
 HOME_WAIT_RECOMPUTES = 3.0
@@ -29,7 +30,7 @@ HOME_WAIT_RECOMPUTES = 3.0
 @dataclass(slots=True)
 class Choice:
     ticket: Ticket
-    pool: Pool
+    pool: EngineState
     match: Match
 
 
@@ -56,15 +57,15 @@ class Blocker:
 @dataclass(slots=True)
 class Selection:
     waiting: Waiting
-    lanes: dict[str, Lane]
-    pools: list[Pool]  # the available ones
+    queues: dict[str, TenantQueue]
+    pools: list[EngineState]  # the available ones
     capacity_tokens: int  # of all the model's pools
     running_sequences: Counter[str]  # by tenant, over all models
     interactive_share: float
     now: float
     limit: Limit = Limit.NOTHING
-    _blockers: dict[Pool, Blocker] = field(default_factory=dict)
-    _matches: dict[Ticket, dict[Pool, Match]] = field(default_factory=dict)
+    _blockers: dict[EngineState, Blocker] = field(default_factory=dict)
+    _matches: dict[Ticket, dict[EngineState, Match]] = field(default_factory=dict)
 
     def choose(self) -> Choice | None:
         for ticket, aged in self._candidates():
@@ -89,15 +90,15 @@ class Selection:
         for pool in pools:
             blocker = self._blockers.get(pool)
             if blocker is None or blocker.lets_pass(ticket):
-                claims = self.claims(ticket, pool, aged=aged)
-                limit = pool.limit(ticket, matches[pool], claims, self.now)
+                kept_room = self.kept_room(ticket, pool, aged=aged)
+                limit = pool.limit(ticket, matches[pool], kept_room, self.now)
                 if limit is Limit.NOTHING:
                     return Choice(ticket, pool, matches[pool])
                 self._note(limit)
                 self._blockers[pool] = self._blocker(ticket, limit, aged)
         return None
 
-    def look_up(self, ticket: Ticket) -> dict[Pool, Match]:
+    def look_up(self, ticket: Ticket) -> dict[EngineState, Match]:
         """Match a ticket against each pool that can serve it, and file it by the result."""
         if ticket not in self._matches:
             request = ticket.request
@@ -115,7 +116,7 @@ class Selection:
                 entry[1].file(ticket)
         return self._matches[ticket]
 
-    def preferred(self, ticket: Ticket) -> tuple[list[Pool], Pool | None]:
+    def preferred(self, ticket: Ticket) -> tuple[list[EngineState], EngineState | None]:
         """The pools from best to worst, and its home: the one pool with its prefix, if any."""
         matches = self.look_up(ticket)
         if len(matches) <= 1:
@@ -124,7 +125,7 @@ class Selection:
         own_tokens = ticket.num_prompt_tokens - max(m.popular_tokens for m in matches.values())
         worthwhile = max(saving.values()) - WARM_SHARE * own_tokens
 
-        def order(pool: Pool) -> tuple[bool, float, float]:
+        def order(pool: EngineState) -> tuple[bool, float, float]:
             load = pool.load(ticket, matches[pool], self.now)
             return saving[pool] < worthwhile, load, pool.last_started_at
 
@@ -143,65 +144,66 @@ class Selection:
         wanted = ticket.num_prompt_tokens - shared + ticket.num_output_tokens
         return not held or held + wanted <= policy.max_kv_share * self.capacity_tokens
 
-    def claims(self, ticket: Ticket, pool: Pool, *, aged: bool) -> Claims:
+    def kept_room(self, ticket: Ticket, pool: EngineState, *, aged: bool) -> KeptRoom:
         share = self.interactive_share if ticket.rank > 0 else 0.0
         if ticket.seat in pool.seats:
-            return Claims()
+            return KeptRoom()
         if aged:
-            return Claims(share)
-        claims = Claims(share)
+            return KeptRoom(share, share > MIN_SHARE)
+        kept_room = KeptRoom(share, share > MIN_SHARE)
         for tenant, num_tokens in pool.seats.tokens_by_tenant(self.now).items():
             if self._yields_to(ticket, tenant):
-                claims.seated_tokens += num_tokens
-                claims.return_chances[tenant] = self.lanes[tenant].profile.returns.seat_chance
-        return claims
+                kept_room.seated_tokens += num_tokens
+                kept_room.return_chances[tenant] = self.queues[tenant].profile.returns.seat_chance
+        return kept_room
 
     def _yields_to(self, ticket: Ticket, tenant: str) -> bool:
         """Seats do not bind a higher class, nor a tenant that is owed service."""
-        owner = self.lanes[tenant]
+        owner = self.queues[tenant]
         if owner.profile is ticket.profile:
             return True
         if owner.rank != ticket.rank:
             return owner.rank < ticket.rank
-        return self._has_credit(owner, ticket.profile.service)
+        return self._has_credit(owner, ticket.profile)
 
     def _candidates(self) -> Iterator[tuple[Ticket, bool]]:
         """Tickets in the order to try them, each with whether it is aged."""
         for group, by_floor in self.waiting.classes():
-            lanes = [lane for lane in group if self.within_tenant_limits(lane.head)]
-            if not lanes:
+            queues = [queue for queue in group if self.within_tenant_limits(queue.head)]
+            if not queues:
                 self._note(Limit.TENANT)
                 continue
-            if by_floor or self._is_aged(lanes[0]):
-                yield lanes[0].head, True
+            if by_floor or self._is_aged(queues[0]):
+                yield queues[0].head, True
             if by_floor:
                 continue
-            for lane in lanes:
-                if self._has_credit(lane, lanes[0].profile.service):
-                    yield from ((ticket, False) for ticket in self._overtakers(lane))
-            for lane in lanes:
-                yield from ((ticket, False) for ticket in lane.oldest())
+            for queue in queues:
+                if self._has_credit(queue, queues[0].profile):
+                    yield from ((ticket, False) for ticket in self._overtakers(queue))
+            for queue in queues:
+                yield from ((ticket, False) for ticket in queue.oldest())
 
-    def _overtakers(self, lane: Lane) -> Iterator[Ticket]:
-        head = lane.head
+    def _overtakers(self, queue: TenantQueue) -> Iterator[Ticket]:
+        head = queue.head
         self.look_up(head)
-        for ticket in lane.warmest():
+        for ticket in queue.warmest():
             self.look_up(ticket)
             # A prefix that the oldest request has too, such as a system prompt, earns nothing.
             advantage = ticket.num_cached_tokens - head.num_cached_tokens
             if ticket is head or ticket.seat or advantage >= WARM_SHARE * ticket.num_prompt_tokens:
                 yield ticket
 
-    def _is_aged(self, lane: Lane) -> bool:
-        head, policy = lane.head, lane.profile.policy
+    def _is_aged(self, queue: TenantQueue) -> bool:
+        head, policy = queue.head, queue.profile.policy
         patience = policy.standing_wait_seconds / 2
         if refill_seconds := self.pools[0].refill_seconds:
             patience = min(patience, PATIENCE_REFILLS * refill_seconds)
         late = self.now >= head.deadline - (head.deadline - head.arrived_at) / 4
-        return late or self.now - lane.head_since >= patience
+        return late or self.now - queue.head_since >= patience
 
-    def _has_credit(self, lane: Lane, least_service: float) -> bool:
-        lead = (lane.profile.service - least_service) * lane.profile.policy.weight
+    def _has_credit(self, queue: TenantQueue, least: Profile) -> bool:
+        service = self.waiting.shares.service
+        lead = (service[queue.profile] - service[least]) * queue.profile.policy.weight
         return lead <= CREDIT_SHARE * self.pools[0].capacity_tokens
 
     def _blocker(self, ticket: Ticket, limit: Limit, aged: bool) -> Blocker:

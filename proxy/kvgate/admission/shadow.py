@@ -1,7 +1,7 @@
 """Shadow mode: start a request at once, and estimate what enforcing would have done with it."""
 
 from kvgate.admission import refusals
-from kvgate.admission.model import Limit
+from kvgate.admission.messages import Limit
 from kvgate.admission.selection import Choice, Selection
 from kvgate.admission.ticket import Ticket
 from kvgate.outcome import Refusal
@@ -12,7 +12,7 @@ def judge(ticket: Ticket, selection: Selection) -> tuple[Choice, float, Refusal 
     request, policy, now = ticket.request, ticket.profile.policy, selection.now
     pool = selection.preferred(ticket)[0][0]
     match = selection.look_up(ticket)[pool]
-    limit = pool.limit(ticket, match, selection.claims(ticket, pool, aged=False), now)
+    limit = pool.limit(ticket, match, selection.kept_room(ticket, pool, aged=False), now)
     wait = 0.0
     if limit is not Limit.NOTHING or not selection.within_tenant_limits(ticket):
         # What would be our queue is inside vLLM. The whole cache turns over in one answer's time.

@@ -2,11 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from kvgate.admission.forecast import Curve
+from kvgate.admission.conversations import Returns, Seat
 from kvgate.admission.lengths import AnswerLengths
-from kvgate.admission.model import Request, TenantPolicy
-from kvgate.admission.prefix_tree import Node
-from kvgate.admission.seats import Returns, Seat
+from kvgate.admission.messages import Request, TenantPolicy
 
 # What a generated token costs in fairness, beside one uncached prompt token.
 OUTPUT_TOKEN_COST = 2
@@ -23,15 +21,11 @@ class Profile:
     lengths: AnswerLengths = field(default_factory=AnswerLengths)
     returns: Returns = field(default_factory=Returns)
     tokens_per_event: float = 1.0
-    service: float = 0.0  # cost received, divided by weight
 
     def forecast_output_tokens(self, request: Request) -> int:
         limit = request.max_tokens
         each = limit if request.forced_output else self.lengths.typical_tokens(limit)
         return each * request.num_sequences
-
-    def charge(self, cost: float) -> None:
-        self.service += cost / self.policy.weight
 
 
 @dataclass(eq=False, slots=True)
@@ -44,7 +38,7 @@ class Ticket:
     num_prompt_tokens: int
     num_output_tokens: int  # forecast, over all sequences
     num_cached_tokens: int = 0  # on the best pool, when last looked up
-    queued_work: int = 0  # as entered in its lane's backlog
+    queued_work: int = 0  # as entered in its queue's backlog
     seat: Seat | None = None  # kept for it since its conversation's last turn
     leaves_home_at: float | None = None  # when it stops waiting for the pool with its prefix
 
@@ -68,18 +62,3 @@ class Ticket:
         limit = request.max_tokens
         answer = limit if request.forced_output else min(limit, NOMINAL_ANSWER_TOKENS)
         return self.num_uncached_tokens + OUTPUT_TOKEN_COST * answer * request.num_sequences
-
-
-@dataclass(eq=False, slots=True)
-class Run:
-    """A ticket's reservation on one pool."""
-
-    ticket: Ticket
-    started_at: float
-    leaves: list[Node]
-    tail_tokens: list[int]  # of each prompt, the tokens outside the tree
-    private_tokens: int = 0  # blocks for those tails and for the answers so far
-    most_private_tokens: int = 0  # the same, if the answers ran to their limit
-    generated_tokens: float = 0.0  # per sequence
-    first_step: float = 0.0  # the pool's step count when it began to decode
-    curve: Curve | None = None

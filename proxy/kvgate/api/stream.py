@@ -8,7 +8,7 @@ way, where only the parsed JSON decides what it is.
 import re
 from dataclasses import dataclass
 
-from kvgate.admission.model import Usage
+from kvgate.admission.messages import Usage
 from kvgate.api.demand import Api, Demand, Json
 from kvgate.api.errors import ANTHROPIC_ERROR_TYPES
 from kvgate.api.fields import as_object

@@ -4,7 +4,7 @@ from typing import Any
 
 import orjson
 
-from kvgate.admission.model import Usage
+from kvgate.admission.messages import Usage
 from kvgate.api.demand import Api, Json
 from kvgate.api.fields import as_object
 

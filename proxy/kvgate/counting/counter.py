@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import cast
 
-from kvgate.admission.model import TOKEN_BYTES
+from kvgate.admission.messages import TOKEN_BYTES
 from kvgate.api import Api, Chat, Demand, Trait
 from kvgate.api.demand import PROMPT_FIELD
 from kvgate.counting.backlog import Lane

@@ -1,6 +1,6 @@
 """Stand-in token ids, for what no tokenizer can count. Equal prefixes give equal ids."""
 
-from kvgate.admission.model import TOKEN_BYTES
+from kvgate.admission.messages import TOKEN_BYTES
 from kvgate.api import Chat
 from kvgate.api.codec import dump_body
 

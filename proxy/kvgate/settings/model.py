@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from kvgate.admission.model import QueueLimits
+from kvgate.admission.messages import QueueLimits
 from kvgate.settings import urls
 from kvgate.settings.errors import Conflict
 from kvgate.settings.secrets import Secret, UpstreamKey

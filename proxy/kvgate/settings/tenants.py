@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, SecretStr, ValidationInfo, field_validator
 
-from kvgate.admission.model import Priority, TenantPolicy
+from kvgate.admission.messages import Priority, TenantPolicy
 from kvgate.settings.secrets import KeyDigest, resolve
 from kvgate.settings.values import AnyCase, Count, Names, OneOrMany, Section, Wait
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from kvgate.admission.model import Reading
+from kvgate.admission.messages import Reading
 from kvgate.sizing.findings import Code, Finding, diagnose, diagnose_traffic
 from kvgate.sizing.history import History
 from kvgate.upstream import Facts, Scrape

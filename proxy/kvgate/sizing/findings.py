@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from statistics import mean
 
-from kvgate.admission.model import Reading
+from kvgate.admission.messages import Reading
 from kvgate.sizing.history import History
 
 _FULL = 0.9

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import orjson
 
-from kvgate.admission.model import ModelStatus, PoolStatus
+from kvgate.admission.messages import ModelStatus, PoolStatus
 from kvgate.tenancy import QuotaStatus
 
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from kvgate.admission.model import Priority, QueueLimits, Usage
+from kvgate.admission.messages import Priority, QueueLimits, Usage
 from kvgate.settings import Tenant
 from kvgate.tenancy import refusals
 from kvgate.tenancy.account import Account, Bucket, Claim, Shortage

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from kvgate.admission.model import Reading
+from kvgate.admission.messages import Reading
 
 
 class Call(Protocol):

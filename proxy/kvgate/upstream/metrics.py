@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvgate.admission.model import Reading
+from kvgate.admission.messages import Reading
 
 # Most of the page is histograms, and it is read several times a second. One scan picks our
 # lines, where a full parse would hold the event loop for milliseconds.

@@ -2,7 +2,7 @@
 
 import math
 
-from kvgate.admission.model import Reading
+from kvgate.admission.messages import Reading
 
 STALE_SECONDS = 5.0
 HEADROOM_PER_PREEMPTION = 0.005

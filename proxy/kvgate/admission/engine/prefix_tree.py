@@ -12,7 +12,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from kvgate.admission.model import TOKEN_BYTES
+from kvgate.admission.messages import TOKEN_BYTES
 
 # A prefix that this many requests have shared while running repays a copy on another replica.
 POPULAR_OVERLAPS = 16

@@ -4,10 +4,11 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping
 
-from kvgate.admission.forecast import Forecast, Peak, Shape, draw_curves
-from kvgate.admission.model import TOKEN_BYTES, PoolSpec, Request
-from kvgate.admission.prefix_tree import Match, PrefixTree
-from kvgate.admission.ticket import Profile, Run, Ticket
+from kvgate.admission.engine.forecast import Forecast, Peak, Shape, draw_curves
+from kvgate.admission.engine.prefix_tree import Match, PrefixTree
+from kvgate.admission.engine.run import Run
+from kvgate.admission.messages import TOKEN_BYTES, PoolSpec, Request
+from kvgate.admission.ticket import Profile, Ticket
 
 
 class Ledger:

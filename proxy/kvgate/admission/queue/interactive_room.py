@@ -8,7 +8,7 @@ MIN_SHARE = 0.02  # for the first request after a silence
 MAX_SHARE = 0.25
 
 
-class InteractiveReserve:
+class InteractiveRoom:
     """The largest recent burst of interactive demand."""
 
     def __init__(self) -> None:

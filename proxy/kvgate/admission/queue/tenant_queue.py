@@ -9,7 +9,7 @@ from bisect import bisect_left, insort
 from collections import OrderedDict
 from itertools import chain, islice
 
-from kvgate.admission.drain import Drain
+from kvgate.admission.queue.wait_estimate import WaitEstimate
 from kvgate.admission.ticket import Profile, Ticket
 
 NUM_WARMTHS = 4  # by quarters of the prompt that are cached; the first is cold
@@ -20,10 +20,10 @@ def _prompt_order(ticket: Ticket) -> tuple[str, bytes, int]:
     return ticket.request.cache_namespace, ticket.request.prompts[0], ticket.number
 
 
-class Lane:
+class TenantQueue:
     def __init__(self, profile: Profile) -> None:
         self.profile = profile
-        self.drain = Drain()
+        self.estimate = WaitEstimate()
         self.num_bytes = 0
         self.num_prompt_tokens = 0
         self.head_since = 0.0
@@ -58,7 +58,7 @@ class Lane:
     def wait_seconds(self, newcomer: Ticket, now: float) -> float:
         """A conversation's next turn goes ahead of cold requests, so it is not shed for them."""
         ahead_work = self._work_by_warmth[-1] if newcomer.seat else None
-        return self.drain.wait_seconds(now, newcomer.work, ahead_work)
+        return self.estimate.wait_seconds(now, newcomer.work, ahead_work)
 
     def add(self, ticket: Ticket, now: float, *, front: bool = False) -> None:
         if front or not self._by_arrival:
@@ -72,7 +72,7 @@ class Lane:
         insort(self._by_prompt, ticket, key=_prompt_order)
         self.num_bytes += ticket.request.num_bytes
         self.num_prompt_tokens += ticket.num_prompt_tokens
-        self.drain.entered(ticket.queued_work, now)
+        self.estimate.entered(ticket.queued_work, now)
 
     def file(self, ticket: Ticket) -> None:
         """Sort a ticket again, after its cached tokens or its seat have changed."""
@@ -95,7 +95,7 @@ class Lane:
         del self._by_prompt[index]
         self.num_bytes -= ticket.request.num_bytes
         self.num_prompt_tokens -= ticket.num_prompt_tokens
-        self.drain.left(ticket.queued_work, now, served=served)
+        self.estimate.left(ticket.queued_work, now, served=served)
         return self._by_prompt[max(0, index - 1) : index + 1]
 
     def _unfile(self, ticket: Ticket) -> None:

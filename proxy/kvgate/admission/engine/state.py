@@ -3,30 +3,32 @@
 import math
 from dataclasses import dataclass, field
 
-from kvgate.admission.correction import Correction
-from kvgate.admission.ledger import Ledger
-from kvgate.admission.model import Limit, PoolSpec, PoolStatus, Reading, Usage
-from kvgate.admission.pacing import PrefillWindow
-from kvgate.admission.prefix_tree import Match
-from kvgate.admission.reserve import MIN_SHARE
-from kvgate.admission.seats import Seat, Seats
-from kvgate.admission.speed import PrefillClock, StepClock
-from kvgate.admission.ticket import Run, Ticket
+from kvgate.admission.conversations import Seat
+from kvgate.admission.engine.correction import Correction
+from kvgate.admission.engine.ledger import Ledger
+from kvgate.admission.engine.pacing import PrefillWindow
+from kvgate.admission.engine.prefix_tree import Match
+from kvgate.admission.engine.run import Run
+from kvgate.admission.engine.seats import Seats
+from kvgate.admission.engine.speed import PrefillClock, StepClock
+from kvgate.admission.messages import Limit, PoolSpec, PoolStatus, Reading, Usage
+from kvgate.admission.ticket import Ticket
 
 PROGRESS_SECONDS = 0.1  # how old the answers' progress may be when a decision uses it
 BUSY_REST_SECONDS = 0.25
 
 
 @dataclass(slots=True)
-class Claims:
+class KeptRoom:
     """Room that a request must leave to others."""
 
     interactive_share: float = 0.0
+    keeps_slots: bool = False  # the share applies to the sequence cap too
     seated_tokens: int = 0
     return_chances: dict[str, float] = field(default_factory=dict)  # of tenants that get seats
 
 
-class Pool:
+class EngineState:
     def __init__(self, name: str, spec: PoolSpec) -> None:
         self.name = name
         self.spec = spec
@@ -68,18 +70,18 @@ class Pool:
         wanted = self._taken_tokens(now) + self.ledger.new_tokens(ticket, match)
         return wanted / self.capacity_tokens
 
-    def limit(self, ticket: Ticket, match: Match, claims: Claims, now: float) -> Limit:
+    def limit(self, ticket: Ticket, match: Match, kept_room: KeptRoom, now: float) -> Limit:
         """What keeps this request from starting here now."""
-        limit = self._limit(ticket, match, claims, now)
+        limit = self._limit(ticket, match, kept_room, now)
         self._window.decided(limit)
         return limit
 
-    def hungry_at(self, now: float) -> float:
+    def prefill_room_at(self, now: float) -> float:
         """When the prefill backlog will have room."""
         return (
             now
             + self.prefill.backlog_seconds(now)
-            - self._window.seconds(pressed=self.is_half_full(now))
+            - self._window.seconds(half_full=self.is_half_full(now))
         )
 
     def start(self, ticket: Ticket, now: float) -> None:
@@ -153,15 +155,15 @@ class Pool:
             seconds_per_output_token=self.seconds_per_token,
         )
 
-    def _limit(self, ticket: Ticket, match: Match, claims: Claims, now: float) -> Limit:
+    def _limit(self, ticket: Ticket, match: Match, kept_room: KeptRoom, now: float) -> Limit:
         if now < self._rests_until:
             return Limit.SEQUENCES
         foreign_tokens = self._correction.foreign_tokens(now)
         if not self.ledger.runs and not foreign_tokens:
             return Limit.NOTHING
-        if self.ledger.runs and not self._has_slots(ticket, claims):
+        if self.ledger.runs and not self._has_slots(ticket, kept_room):
             return Limit.SEQUENCES
-        if self._is_fed(ticket, now):
+        if self._has_enough_prefill(ticket, now):
             return Limit.PREFILL
         if not self.capacity_tokens:
             return Limit.NOTHING
@@ -169,34 +171,34 @@ class Pool:
         if not self.ledger.runs:  # its own answer has nobody of ours to preempt
             fits = self.ledger.new_tokens(ticket, match) <= self.capacity_tokens - foreign_tokens
             return Limit.NOTHING if fits else Limit.KV_CACHE
-        room = own_tokens * (1 - self._correction.headroom - claims.interactive_share)
-        if self.ledger.worst_case_tokens(ticket, match) + claims.seated_tokens <= room:
+        room = own_tokens * (1 - self._correction.headroom - kept_room.interactive_share)
+        if self.ledger.worst_case_tokens(ticket, match) + kept_room.seated_tokens <= room:
             return Limit.NOTHING
         if now - self._advanced_at >= PROGRESS_SECONDS:
             self._advance(now)
-        peak = self.ledger.peak_tokens(ticket, match, claims.return_chances)
+        peak = self.ledger.peak_tokens(ticket, match, kept_room.return_chances)
         if peak.running_tokens > room:
             return Limit.KV_CACHE
-        fits = peak.with_seats_tokens + claims.seated_tokens <= room
+        fits = peak.with_seats_tokens + kept_room.seated_tokens <= room
         return Limit.NOTHING if fits else Limit.CONVERSATIONS
 
-    def _has_slots(self, ticket: Ticket, claims: Claims) -> bool:
+    def _has_slots(self, ticket: Ticket, kept_room: KeptRoom) -> bool:
         cap = self.spec.max_num_seqs or self._correction.max_num_seqs
         if cap is None:
             return True
-        if claims.interactive_share > MIN_SHARE:
-            cap -= math.ceil(cap * claims.interactive_share)
+        if kept_room.keeps_slots:
+            cap -= math.ceil(cap * kept_room.interactive_share)
         elif self.spec.max_num_seqs is None:
             cap += 1 + cap // 16  # a few over, or a cap learned wrongly would stay
         wanted = self.ledger.num_sequences + ticket.request.num_sequences
         return wanted <= math.ceil(cap * self.share)
 
-    def _is_fed(self, ticket: Ticket, now: float) -> bool:
+    def _has_enough_prefill(self, ticket: Ticket, now: float) -> bool:
         if self._correction.foreign_waiting(now) and self.prefill.num_pending_sequences:
             return True  # vLLM has a queue already: keep one place in it, no more
         if not (backlog_seconds := self.prefill.backlog_seconds(now)):
             return False
-        window = self._window.seconds(pressed=self.is_half_full(now))
+        window = self._window.seconds(half_full=self.is_half_full(now))
         if backlog_seconds < window:
             return False
         return ticket.rank > 0 or self.prefill.pending_seconds(ticket.rank) >= window

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from dataclasses import dataclass
 from itertools import islice
 
-from kvgate.admission.ticket import Run
+from kvgate.admission.engine.run import Run
 
 # Starting points only: the first replies replace them.
 PRIOR_PREFILL_TOKENS_PER_SECOND = 20_000.0

@@ -4,8 +4,8 @@ A request in our queue can still be overtaken, grouped or refused; one in vLLM's
 window is as small as keeps the engine busy. It is a time, so it fits any engine's speed.
 """
 
-from kvgate.admission.model import Limit, Reading
-from kvgate.admission.speed import StepClock
+from kvgate.admission.engine.speed import StepClock
+from kvgate.admission.messages import Limit, Reading
 
 # With room in the cache, bursts go straight through.
 ROOMY_SECONDS = 0.1
@@ -15,7 +15,7 @@ ROOMY_STEPS = 2.0
 LONG_WINDOW_SECONDS = 0.5
 # With the cache filling up, prompts go one to a step: a decode step is bound by memory, and has
 # arithmetic to spare for some prefill.
-PRESSED_STEPS = 0.5
+HALF_FULL_STEPS = 0.5
 # While the window alone holds the queue, steps should be this much longer than decoding takes.
 FED_STEP_RATIO = 2.0
 
@@ -28,10 +28,10 @@ class PrefillWindow:
         self._last_limit = Limit.NOTHING
         self._only_limit = False  # nothing else has held a request since the last scrape
 
-    def seconds(self, *, pressed: bool) -> float:
+    def seconds(self, *, half_full: bool) -> float:
         step = self._steps.seconds_per_token
         roomy = max(ROOMY_SECONDS, step, min(ROOMY_STEPS * step, LONG_WINDOW_SECONDS))
-        base = PRESSED_STEPS * step if pressed else roomy
+        base = HALF_FULL_STEPS * step if half_full else roomy
         return base + self._latency_seconds + self._slack_seconds
 
     def decided(self, limit: Limit) -> None:

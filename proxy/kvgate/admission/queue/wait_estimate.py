@@ -2,7 +2,7 @@
 
 import math
 
-from kvgate.admission.model import TenantPolicy
+from kvgate.admission.messages import TenantPolicy
 
 MIN_MEMORY_SECONDS = 2.0
 # Predictions scatter, so shedding aims a little under the standing wait.
@@ -13,7 +13,7 @@ EVIDENCE_SHARE = 0.25
 STANDING_INTERVAL_SHARE = 0.2
 
 
-class Drain:
+class WaitEstimate:
     """The rate at which a queue is served while it is not empty.
 
     Measuring it, rather than modelling it, takes in priorities, weights and every limit at once.

@@ -1,0 +1,1 @@
+"""What one engine can take: its cache, its speed, and what its metrics add."""

@@ -1,0 +1,1 @@
+"""Who is next: the waiting requests of one model, and what each tenant is owed."""
