@@ -24,6 +24,27 @@ def read_rows(path: Path, parse: Callable[[dict[str, Any]], T]) -> Iterator[T]:
             raise InputError(f"{path}, line {number}: {error}") from None
 
 
+def number_in(row: dict[str, Any], key: str) -> float:
+    if key not in row:
+        raise ValueError(f"`{key}` is missing")
+    value = row[key]
+    if type(value) not in (int, float) or not 0 <= value < 2**63:
+        raise ValueError(f"`{key}` must be a number, 0 or more, not {json.dumps(value)[:40]}")
+    return float(value)
+
+
+def count_in(row: dict[str, Any], key: str) -> int:
+    value = number_in(row, key)
+    if not is_whole(value):
+        raise ValueError(f"`{key}` must be a whole number, not {value}")
+    return int(value)
+
+
+def is_whole(value: object) -> bool:
+    """Data frames often write 7 as 7.0."""
+    return type(value) is int or (type(value) is float and value.is_integer())
+
+
 def _lines(path: Path) -> Iterator[str]:
     try:
         with path.open("rb") as file:

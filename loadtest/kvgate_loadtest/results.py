@@ -28,6 +28,7 @@ class Result:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
+    retried: bool = False  # another attempt at the same request followed
 
     @property
     def good_tokens(self) -> int:
@@ -75,6 +76,7 @@ class Summary:
     stalled: int
     stall_max: float | None
     refusal_p50: float | None
+    lost: int | None = None  # requests whose last attempt was not served; older records lack it
 
 
 def quantile(values: Sequence[float], fraction: float) -> float | None:
@@ -114,6 +116,7 @@ def summarise(results: Sequence[Result], objective: Objective = Objective()) -> 
         stalled=sum(result.stall > objective.stall_seconds for result in served),
         stall_max=quantile([result.stall for result in served], 1),
         refusal_p50=quantile(refusals, 0.5),
+        lost=sum(result.status is not Status.OK and not result.retried for result in results),
     )
 
 

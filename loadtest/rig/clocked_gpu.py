@@ -17,7 +17,9 @@ import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
 from kvgate_loadtest.sim.cost import OVERLAP_SECONDS, answer_tokens, step_seconds
+from kvgate_loadtest.sim.layout import parse_layout
 
+LAYOUT = parse_layout(os.environ.get("RIG_LAYOUT", "dense"))
 ANSWER_TEXT = " the time of day and night was long in one small town by the sea"
 
 
@@ -38,11 +40,15 @@ class ClockedPlatform(Platform):  # type: ignore[misc]
 
     @classmethod
     def get_device_total_memory(cls, device_id: int = 0) -> int:
-        return 48 << 30
+        return 440 << 30
 
     @classmethod
     def is_pin_memory_available(cls) -> bool:
         return False
+
+    @classmethod
+    def support_hybrid_kv_cache(cls) -> bool:
+        return True
 
     @classmethod
     def import_kernels(cls) -> None:
@@ -58,6 +64,9 @@ class ClockedPlatform(Platform):  # type: ignore[misc]
         # Keep the worker in its engine's process: with data parallelism it would get its own.
         vllm_config.parallel_config.distributed_executor_backend = "uni"
         vllm_config.scheduler_config.async_scheduling = False
+        if LAYOUT.num_state_layers:
+            cache, window = vllm_config.cache_config, vllm_config.model_config.max_model_len
+            cache.mamba_block_size = cache.block_size if cache.enable_prefix_caching else window
 
 
 @dataclass
@@ -82,6 +91,10 @@ class ClockedWorker:
     def __init__(self, vllm_config: Any, **_: Any) -> None:
         from transformers import AutoTokenizer
 
+        if not LAYOUT.is_dense:  # on a GPU two batches are in flight, and a window must hold both
+            type(vllm_config).max_in_flight_tokens = property(
+                lambda config: 2 * config.scheduler_config.max_num_batched_tokens
+            )
         tokenizer: Any = AutoTokenizer.from_pretrained(vllm_config.model_config.tokenizer)
         self._config = vllm_config
         self._answer_ids: list[int] = tokenizer.encode(ANSWER_TEXT, add_special_tokens=False)
@@ -91,18 +104,35 @@ class ClockedWorker:
         self._step_end = 0.0
 
     def get_kv_cache_layer_configs(self) -> dict[str, Any]:
-        from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
-        from vllm.v1.kv_cache_interface import AttentionSpec
+        from vllm.v1.core import single_type_kv_cache_manager as managers
+        from vllm.v1.kv_cache_interface import AttentionSpec, MambaSpec
 
-        block_size = self._config.cache_config.block_size
-        spec = AttentionSpec(block_size=block_size, num_kv_heads=1, head_size=64, dtype=torch.half)
-        return {"layers.0.attn": FullAttentionManager.layer_config(spec)}
+        cache = self._config.cache_config
+        spec = AttentionSpec(
+            block_size=cache.block_size, num_kv_heads=1, head_size=64, dtype=torch.half
+        )
+        layers = [managers.FullAttentionManager.layer_config(spec)] * LAYOUT.num_full_layers
+        if LAYOUT.num_window_layers:
+            window = managers.SlidingWindowManager.layer_config(spec, sliding_window=LAYOUT.window)
+            layers += [window] * LAYOUT.num_window_layers
+        if LAYOUT.num_state_layers:
+            state_spec = MambaSpec(
+                shapes=((spec.page_size_bytes // 2,),),
+                dtypes=(torch.half,),
+                block_size=cache.mamba_block_size,
+                page_size_padded=spec.page_size_bytes,
+            )
+            state = managers.MambaManager.layer_config(
+                state_spec, enable_prefix_caching=cache.enable_prefix_caching
+            )
+            layers += [state] * LAYOUT.num_state_layers
+        return {f"layers.{index}.attn": layer for index, layer in enumerate(layers)}
 
     def get_supported_kv_cache_layouts(self) -> list[str]:
         return ["LBHNC"]
 
     def determine_available_memory(self) -> int:
-        return 8 << 30  # --num-gpu-blocks-override sets the real size
+        return 40 << 30  # --num-gpu-blocks-override sets the real size
 
     def get_supported_tasks(self) -> tuple[str, ...]:
         return ("generate",)

@@ -44,6 +44,10 @@ PUBLISHED = {
     "documents": (320, 1612800, 10856),
     "agents": (288, 202323, 9963),
     "platform": (350, 317624, 83238),
+    **dict.fromkeys(("closed", "ramped", "gather"), (400, 395038, 56130)),
+    "colleagues": (440, 423768, 60649),
+    "long_prompts": (78, 175683, 8754),
+    "summaries": (60, 177688, 33317),
 }
 
 

@@ -1,21 +1,25 @@
 """Clients, an optional gate and replicas, joined as the server joins them."""
 
 import random
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 
 from kvgate.admission import (
     TOKEN_BYTES,
     Admission,
     PoolSpec,
     Priority,
+    Reading,
     Request,
     Start,
     TenantPolicy,
     Usage,
 )
 from kvgate.outcome import Refusal
+from kvgate.upstream import Facts, Scrape
+from kvgate.upstream.discovery import Listing
 from kvgate_loadtest.harness.clock import Clock
 from kvgate_loadtest.harness.replica import Replica
 from kvgate_loadtest.results import Result, Status
@@ -31,6 +35,7 @@ TENANTS = (
 )
 
 TOKENIZE_SECONDS_PER_TOKEN = 3e-6  # vLLM's own, before its scheduler sees a request
+MAX_RETRY_HINT_SECONDS = 120
 
 # A chat template's tokens, in about the usual numbers.
 _DEFAULT_SYSTEM, _USER, _ASSISTANT = b"syst" * 21, b"user" * 4, b"asst" * 5
@@ -44,6 +49,7 @@ class Setup:
     stream: bool = True
     retries: int = 0
     metrics: bool = True
+    old_labels: bool = False  # describe the cache as vLLM 0.20 does
     network_seconds: float = 0.005  # a round trip; scrapes take it too
     frontend_seconds: float = 0.002  # on average, between vLLM's HTTP server and its scheduler
 
@@ -70,8 +76,26 @@ def simulate(conversations: Sequence[Conversation], setup: Setup | None = None) 
     return _Simulation(setup or Setup()).run(conversations)
 
 
-def _tokens(span: Span) -> bytes:
+@lru_cache(maxsize=1 << 16)
+def _block_tokens(span: Span) -> bytes:
     return random.Random(span.id).randbytes(TOKEN_BYTES * span.num_tokens)
+
+
+def _tokens(span: Span) -> bytes:
+    """Recorded prompts repeat thousands of small spans, and seeding is slow."""
+    return (_block_tokens if span.num_tokens <= 64 else _block_tokens.__wrapped__)(span)
+
+
+def _pool_spec(setup: Setup) -> PoolSpec:
+    """What the server would discover from this engine's labels."""
+    config, labels = setup.engine, setup.engine.cache_labels()
+    if setup.old_labels:
+        del labels["kv_cache_size_tokens"], labels["kv_cache_max_concurrency"]
+        if config.layout.num_state_layers:  # the engine enlarges its blocks, and does not tell
+            labels["block_size"] = "16"
+    listing = Listing(("model",), (), None, config.max_model_len, protected=False)
+    facts = Facts(listing, None, Scrape({0: Reading()}, labels, labels_engines=True))
+    return PoolSpec(facts.capacity().tokens, facts.block_size, None, facts.prefix_caching)
 
 
 class _Simulation:
@@ -86,27 +110,35 @@ class _Simulation:
         self._attempts: dict[object, _Attempt] = {}
         self._results: list[Result] = []
         self._num_conversations = 0
+        self._jobs: deque[Conversation] = deque()  # that wait for a worker
         self._poll_at: float | None = None
         self._jitter = random.Random(0)
 
     def run(self, conversations: Sequence[Conversation]) -> Report:
         if self._gate:
-            spec = PoolSpec(self._setup.engine.capacity_tokens, self._setup.engine.block_size)
+            spec = _pool_spec(self._setup)
             for name in self._replicas:
                 self._gate.set_pool("model", name, spec)
                 if self._setup.metrics:
                     self._scrape(self._gate, name)
         self._num_conversations = len(conversations)
         for each in conversations:
-            system = _tokens(each.system) if each.system else _DEFAULT_SYSTEM
-            self._clock.after(each.start_seconds, partial(self._begin_turn, each, 0, system))
+            if each.start_seconds is None:
+                self._jobs.append(each)
+            else:
+                self._begin(each, each.start_seconds)
         self._clock.run_until(lambda: not self._num_conversations)
         stats = [replica.engine.stats() for replica in self._replicas.values()]
         preemptions = sum(each.preemptions_total for each in stats)
         return Report(self._results, preemptions, [each.prompt_tokens_total for each in stats])
 
+    def _begin(self, conversation: Conversation, seconds: float) -> None:
+        system = _tokens(conversation.system) if conversation.system else _DEFAULT_SYSTEM
+        self._clock.after(seconds, partial(self._begin_turn, conversation, 0, system))
+
     def _begin_turn(self, conversation: Conversation, turn: int, history: bytes) -> None:
         message = b"".join(map(_tokens, conversation.turns[turn].spans))
+        history *= conversation.turns[turn].resends_history
         self._send(conversation, turn, history + _USER + message + _ASSISTANT, self._setup.retries)
 
     def _send(self, conversation: Conversation, turn: int, prompt: bytes, retries: int) -> None:
@@ -114,7 +146,9 @@ class _Simulation:
         room = self._setup.engine.max_model_len - size
         limit = min(conversation.turns[turn].max_tokens or room, room)
         request = Request(conversation.tenant, "model", [prompt], limit, stream=self._setup.stream)
-        result = Result(conversation.tenant, now, size=size, prompt_tokens=size)
+        result = Result(
+            conversation.label or conversation.tenant, now, size=size, prompt_tokens=size
+        )
         attempt = self._attempts[request] = _Attempt(conversation, turn, retries, request, result)
         self._results.append(result)
         self._clock.after(conversation.patience_seconds, partial(self._lose_patience, request))
@@ -176,11 +210,15 @@ class _Simulation:
             self._poll()
 
     def _refused(self, attempt: _Attempt, refusal: Refusal) -> None:
+        """The SDKs follow a hint of up to two minutes. Without one, they back off from 0.5 s."""
+        attempt.result.retried = attempt.retries_left > 0
         self._end(attempt, Status.REFUSED)
         if attempt.retries_left:
-            self._num_conversations += 1
             again = (attempt.conversation, attempt.turn, attempt.request.prompts[0])
-            seconds = (refusal.retry_after_seconds or 1) * self._jitter.uniform(1, 1.3)
+            seconds = refusal.retry_after_seconds or 0
+            if not 0 < seconds <= MAX_RETRY_HINT_SECONDS:
+                backoff = min(8, 0.5 * 2 ** (self._setup.retries - attempt.retries_left))
+                seconds = backoff * self._jitter.uniform(0.75, 1)
             self._clock.after(seconds, partial(self._send, *again, attempt.retries_left - 1))
 
     def _end(self, attempt: _Attempt, status: Status) -> None:
@@ -194,8 +232,10 @@ class _Simulation:
             history = request.prompts[0] + output_tokens(result.output_tokens)
             begin = partial(self._begin_turn, attempt.conversation, attempt.turn + 1, history)
             self._clock.after(turns[attempt.turn].pause_seconds, begin)
-        else:
+        elif not result.retried:
             self._num_conversations -= 1
+            if attempt.conversation.closed_loop and self._jobs:
+                self._begin(self._jobs.popleft(), self._setup.network_seconds)
 
     def _poll(self) -> None:
         if self._gate is None:

@@ -16,14 +16,13 @@ from kvgate.admission.queue.interactive_room import InteractiveRoom
 from kvgate.admission.queue.tenant_queue import TenantQueue
 from kvgate.admission.queue.wait_estimate import WaitEstimate
 from kvgate.admission.ticket import Ticket
+from kvgate_loadtest.harness.engines import HUGE_CACHE, LONG_WINDOW
 from kvgate_loadtest.harness.simulation import Report, Setup, simulate
 from kvgate_loadtest.results import Result, Status, summarise, summarise_by_tenant
 from kvgate_loadtest.sim.engine import EngineConfig
 from kvgate_loadtest.workloads import WORKLOADS, Conversation, Sizes, Span, Turn, build
 
 Rows = Iterator[tuple[str, ...]]
-
-LARGE = EngineConfig(num_blocks=2**17 + 1, max_num_seqs=1024, max_num_batched_tokens=8192)
 
 
 def _latency(name: str, seconds: list[float | None]) -> str:
@@ -63,7 +62,8 @@ def workloads(seeds: range) -> Rows:
     """Each workload on an engine like the rig's."""
     yield "Workload", "Engine alone", "With kvgate"
     for name in WORKLOADS:
-        yield name, _measure(name, Setup(tenants=None), seeds), _measure(name, Setup(), seeds)
+        setup = Setup(LONG_WINDOW) if name == "long_prompts" else Setup()
+        yield name, *(_measure(name, each, seeds) for each in (replace(setup, tenants=None), setup))
 
 
 def _no_growth(ledger: Ledger, ticket: Ticket, match: Match, _: object) -> Peak:
@@ -107,7 +107,7 @@ def sizes(seeds: range) -> Rows:
     engines = {
         "16k cache": (EngineConfig(num_blocks=1025), 0.5),
         "256k cache": (EngineConfig(num_blocks=16_385), 3),
-        "2M cache": (LARGE, 3),
+        "2M cache": (HUGE_CACHE, 3),
         "0.25x speed": (EngineConfig(speed=0.25), 1),
         "4x speed": (EngineConfig(speed=4), 1),
         "Blocks of 128": (EngineConfig(num_blocks=513, block_size=128), 1),
@@ -143,9 +143,11 @@ def harm(seeds: range) -> Rows:
         ratios: dict[bool, list[float]] = {True: [], False: []}
         for seed in seeds:
             traffic = build(workload, seed=seed, sizes=scale)
-            alone = _throughput(simulate(traffic, Setup(LARGE, tenants=None)).results)
+            alone = _throughput(simulate(traffic, Setup(HUGE_CACHE, tenants=None)).results)
             for stream, values in ratios.items():
-                values.append(_throughput(simulate(traffic, Setup(LARGE, stream=stream)).results))
+                values.append(
+                    _throughput(simulate(traffic, Setup(HUGE_CACHE, stream=stream)).results)
+                )
                 values[-1] /= alone
         yield name, *(f"{median(values):.2f}" for values in ratios.values())
 

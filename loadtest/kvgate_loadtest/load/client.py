@@ -38,6 +38,8 @@ class Ask:
     conversation: int = 0
     turn: int = 0
     concurrency: int | None = None
+    user: str | None = None
+    label: str | None = None  # for the ledger, in place of the tenant
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +74,7 @@ class Client:
             if answer.entry.status is not Status.REFUSED:
                 break
             await asyncio.sleep(answer.entry.retry_after or DEFAULT_RETRY_SECONDS)
+            answer.entry.retried = True
             answer = await self._attempt(ask, body, attempt)
         return answer
 
@@ -82,6 +85,8 @@ class Client:
         body: Json = {"model": self._target.model, "messages": ask.messages}
         if ask.max_tokens:
             body["max_tokens"] = ask.max_tokens
+        if ask.user:
+            body["user"] = ask.user
         if length := self._length_of(ask):
             by_seed = self._plan.lengths is Lengths.SEED
             body |= {"seed": length} if by_seed else {"max_tokens": length, "ignore_eos": True}
@@ -92,14 +97,14 @@ class Client:
         return body
 
     async def _attempt(self, ask: Ask, body: bytes, attempt: int) -> Answer:
-        entry = Entry(ask.tenant, round(self.now(), 4), size=ask.size, attempt=attempt)
+        entry = Entry(ask.label or ask.tenant, round(self.now(), 4), size=ask.size, attempt=attempt)
         entry.conversation, entry.turn = ask.conversation, ask.turn
         entry.concurrency = ask.concurrency
         self.ledger.append(entry)
         pieces: list[str] = []
         try:
             async with asyncio.timeout(ask.patience_seconds) as patience:
-                await self._exchange(body, entry, pieces, patience)
+                await self._exchange(ask.tenant, body, entry, pieces, patience)
         except _ServerError as error:
             self._fail(entry, Status.REFUSED if error.refused else Status.FAILED, str(error))
         except (aiohttp.ClientError, HttpProcessingError) as error:
@@ -118,10 +123,12 @@ class Client:
         return Answer(entry, "".join(pieces))
 
     async def _exchange(
-        self, body: bytes, entry: Entry, pieces: list[str], patience: asyncio.Timeout
+        self, tenant: str, body: bytes, entry: Entry, pieces: list[str], patience: asyncio.Timeout
     ) -> None:
         url = f"{self._target.url}/v1/chat/completions"
-        headers = self._target.headers(entry.tenant) | {"Content-Type": "application/json"}
+        headers = self._target.headers(tenant) | {"Content-Type": "application/json"}
+        if self._plan.retries:  # as the OpenAI and Anthropic SDKs do
+            headers["x-stainless-retry-count"] = str(entry.attempt)
         async with self._http.post(url, data=body, headers=headers, allow_redirects=False) as reply:
             entry.http_status = reply.status
             entry.outcome = _printable(reply.headers.get("x-kvgate-outcome", "")) or None

@@ -48,7 +48,7 @@ def traffic_of(plan: Plan, source: Path | None) -> Traffic:
 
 
 class Scheduled(Traffic):
-    """Each conversation starts at its time, however the others fare."""
+    """Each conversation starts at its time or, in a closed loop, when a worker is free."""
 
     def __init__(self, conversations: list[Conversation]) -> None:
         super().__init__()
@@ -59,11 +59,18 @@ class Scheduled(Traffic):
         self.num_requests = sum(len(conversation.turns) for conversation in conversations)
 
     async def play(self, client: Client) -> None:
-        in_order = sorted(enumerate(self._conversations), key=lambda item: item[1].start_seconds)
+        numbered = dict(enumerate(self._conversations))
+        starts = [(c.start_seconds, i) for i, c in numbered.items() if c.start_seconds is not None]
+        jobs = iter([index for index, each in numbered.items() if each.start_seconds is None])
+
+        async def work(first: int) -> None:
+            for index in itertools.chain([first], jobs if numbered[first].closed_loop else ()):
+                await self._converse(client, index, numbered[index])
+
         async with asyncio.TaskGroup() as group:
-            for index, conversation in in_order:
-                await asyncio.sleep(conversation.start_seconds - client.now())
-                group.create_task(self._converse(client, index, conversation))
+            for start_seconds, index in sorted(starts):
+                await asyncio.sleep(start_seconds - client.now())
+                group.create_task(work(index))
 
     async def _converse(self, client: Client, index: int, conversation: Conversation) -> None:
         system = conversation.system
@@ -81,6 +88,8 @@ class Scheduled(Traffic):
                 conversation.patience_seconds,
                 conversation=index,
                 turn=number,
+                user=conversation.user,
+                label=conversation.label,
             )
             answer = await client.ask(ask)
             if answer.entry.status is not Status.OK or number == len(conversation.turns) - 1:

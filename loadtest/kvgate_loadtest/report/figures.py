@@ -34,6 +34,7 @@ FIGURES = (
     Figure("Requests", lambda s: s.sent),
     Figure("Served", lambda s: s.ok),
     Figure("Good", lambda s: s.good, better="higher"),
+    Figure("Lost, after any retries", lambda s: s.lost, better="lower"),
     Figure("Refused", lambda s: s.refused),
     Figure("Gave up", lambda s: s.gave_up),
     Figure("Failed or cut short", lambda s: s.failed + s.cut_short, better="lower"),

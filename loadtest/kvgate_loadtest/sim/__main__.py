@@ -7,6 +7,7 @@ import signal
 import uvloop
 
 from kvgate_loadtest.sim.engine import EngineConfig
+from kvgate_loadtest.sim.layout import LAYOUTS, parse_layout
 from kvgate_loadtest.sim.server import DEFAULT_MODEL, SimulatedVllm
 
 _SIZES = {
@@ -16,6 +17,7 @@ _SIZES = {
     "max_num_batched_tokens": "tokens in one step",
     "max_model_len": "the context window",
     "speed": "how many times faster than the cost model to run",
+    "num_speculative_tokens": "draft tokens in each decode step",
 }
 
 
@@ -35,6 +37,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--prefix-caching", action=argparse.BooleanOptionalAction, default=True, help="reuse blocks"
     )
+    parser.add_argument(
+        "--layout", default="dense", help=f"{', '.join(LAYOUTS)} or LAYERS,PERIOD,WINDOW"
+    )
     return parser
 
 
@@ -52,6 +57,7 @@ def main() -> None:
     options = vars(parser.parse_args())
     serving = {name: options.pop(name) for name in ("port", "model", "api_key")}
     try:
+        options["layout"] = parse_layout(options["layout"])
         uvloop.run(_serve(SimulatedVllm(EngineConfig(**options), **serving)))
     except (ValueError, OverflowError, OSError) as error:
         parser.exit(1, f"{error}\n")

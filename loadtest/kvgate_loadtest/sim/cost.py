@@ -1,17 +1,19 @@
 """How long an engine step takes, for both the simulator and the rig.
 
-This is a roofline estimate for an 8B model on an L40S-class card, not a GPU measurement. The rig
-imports this file from vLLM's own environment, so it uses the standard library only.
+The constants were fitted to an 8B model on one H100. Speed 1 is a card 0.3 times as fast, with
+which two CPU cores can keep up. The rig imports this file from vLLM's own environment, so it uses
+the standard library only.
 """
 
 import math
 import random
 from collections.abc import Iterable
 
-WEIGHTS_READ_SECONDS = 20e-3
-KV_READ_SECONDS_PER_TOKEN = 160e-9
-COMPUTE_SECONDS_PER_TOKEN = 80e-6
-ATTENTION_SECONDS_PER_PAIR = 2.6e-9
+WEIGHTS_READ_SECONDS = 7.2e-3
+COMPUTE_SECONDS_PER_TOKEN = 23.9e-6
+KV_READ_SECONDS_PER_TOKEN = 52e-9
+ATTENTION_SECONDS_PER_PAIR = 0.85e-9
+H100_SPEED = 1 / 0.3
 
 MEDIAN_ANSWER_TOKENS = 120
 ANSWER_SIGMA = 0.8
@@ -24,12 +26,16 @@ def step_seconds(chunks: Iterable[tuple[int, int]]) -> float:
     """The time of one step, given (tokens already computed, new tokens) for each sequence."""
     num_context_tokens = num_new_tokens = twice_num_pairs = 0
     for computed, new in chunks:
-        num_context_tokens += computed + new
         num_new_tokens += new
-        twice_num_pairs += new * (2 * computed + new)
-    memory = WEIGHTS_READ_SECONDS + KV_READ_SECONDS_PER_TOKEN * num_context_tokens
-    attention = ATTENTION_SECONDS_PER_PAIR * twice_num_pairs / 2
-    return max(memory, COMPUTE_SECONDS_PER_TOKEN * num_new_tokens + attention)
+        if new == 1:
+            num_context_tokens += computed
+        else:
+            twice_num_pairs += new * (2 * computed + new)
+    products = max(WEIGHTS_READ_SECONDS, COMPUTE_SECONDS_PER_TOKEN * num_new_tokens)
+    # Attention runs after the matrix products, not under them.
+    attention = KV_READ_SECONDS_PER_TOKEN * num_context_tokens
+    attention += ATTENTION_SECONDS_PER_PAIR * twice_num_pairs / 2
+    return (products + attention) * H100_SPEED
 
 
 def answer_tokens(prompt: Iterable[int], *, seed: int | None, min_tokens: int) -> int:

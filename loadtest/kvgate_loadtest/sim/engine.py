@@ -5,18 +5,22 @@ serves the running sequences, then admits waiting ones while tokens, seats and b
 is never reserved: when a running sequence cannot grow, the newest one is preempted.
 """
 
+import random
 from array import array
 from collections import OrderedDict
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import xxhash
 
-from kvgate_loadtest.sim.blocks import Block, BlockPool
+from kvgate_loadtest.sim.blocks import BlockPool
+from kvgate_loadtest.sim.config import EngineConfig as EngineConfig
 from kvgate_loadtest.sim.cost import step_seconds
+from kvgate_loadtest.sim.tables import Tables
 
 TOKEN_BYTES = 4
+DRAFT_ACCEPTANCE = 0.7  # of each speculative token, given that those before it were right
 ANSWER_IDS = range(1000, 1016)  # every answer cycles through these
 _ANSWER_CYCLE = array("I", ANSWER_IDS).tobytes()
 
@@ -24,31 +28,6 @@ _ANSWER_CYCLE = array("I", ANSWER_IDS).tobytes()
 def output_tokens(count: int) -> bytes:
     """The first `count` ids of any answer, packed as by array("I")."""
     return (_ANSWER_CYCLE * (count // len(ANSWER_IDS) + 1))[: count * TOKEN_BYTES]
-
-
-@dataclass(frozen=True, slots=True)
-class EngineConfig:
-    num_blocks: int = 4097  # vLLM's count, which includes a null block that holds nothing
-    block_size: int = 16
-    max_num_seqs: int = 256
-    max_num_batched_tokens: int = 2048
-    max_model_len: int = 16384
-    speed: float = 1.0
-    prefix_caching: bool = True
-
-    def __post_init__(self) -> None:
-        for name in ("block_size", "max_num_seqs", "max_num_batched_tokens", "speed"):
-            if not getattr(self, name) > 0:
-                raise ValueError(f"{name} must be above 0, not {getattr(self, name)}")
-        if not 1 < self.max_model_len <= self.capacity_tokens:
-            raise ValueError(
-                f"max_model_len must be from 2 to the cache's {self.capacity_tokens} tokens,"
-                f" not {self.max_model_len}"
-            )
-
-    @property
-    def capacity_tokens(self) -> int:
-        return (self.num_blocks - 1) * self.block_size
 
 
 class Output(NamedTuple):
@@ -77,12 +56,12 @@ class _Sequence:
     num_prompt_tokens: int
     num_final_tokens: int  # prompt and whole answer
     num_tokens: int  # prompt and answer so far
-    keys: list[int]  # of every block that it will fill
-    blocks: list[Block] = field(default_factory=list)
-    num_keyed_blocks: int = 0
+    tables: Tables
     num_computed_tokens: int = 0  # the step in flight included
     num_cached_tokens: int = 0
     preempted: bool = False
+    ran_chunk: bool = False  # in its last step, which may have left blocks out of reach
+    num_drafts: int = 0  # speculative tokens in the step in flight
 
 
 class Engine:
@@ -95,6 +74,10 @@ class Engine:
         self._chunks: list[tuple[int, int]] = []
         self._preemptions = self._generated = self._prompt = self._cached = 0
         self._queries = self._hits = 0
+        self._drafts = random.Random(0)
+        # Most decode steps neither open a block, fill one nor leave one behind, and skip the pool.
+        edges = (-1, 0, 1, config.layout.window - 1) if not config.layout.is_dense else (-1, 0)
+        self._block_edges = {edge % config.block_size for edge in edges}
 
     @property
     def has_work(self) -> bool:
@@ -110,12 +93,13 @@ class Engine:
         if request_id in self._running or request_id in self._waiting:
             raise ValueError(f"request {request_id!r} is already in the engine")
         num_output_tokens = max(1, min(num_output_tokens, window - num_prompt_tokens))
+        keys = self._block_keys(prompt + output_tokens(num_output_tokens), cache_salt)
         self._waiting[request_id] = _Sequence(
             request_id,
             num_prompt_tokens=num_prompt_tokens,
             num_final_tokens=num_prompt_tokens + num_output_tokens,
             num_tokens=num_prompt_tokens,
-            keys=self._block_keys(prompt + output_tokens(num_output_tokens), cache_salt),
+            tables=Tables(self.config, self._pool, keys, num_prompt_tokens),
         )
 
     def abort(self, request_id: Hashable) -> None:
@@ -134,12 +118,15 @@ class Engine:
         return step_seconds(self._chunks) / self.config.speed if self._chunks else 0.0
 
     def complete(self) -> list[Output]:
-        """End the planned step: each sequence that is past its prefill gains a token."""
+        """End the planned step: each sequence that is past its prefill gains output."""
         outputs = []
         for sequence in self._step:
             if sequence.num_computed_tokens < sequence.num_tokens:
                 continue  # still in prefill, or aborted during the step
-            sequence.num_tokens += 1
+            num_new_tokens = 1 + self._accepted_drafts(sequence) if sequence.num_drafts else 1
+            sequence.num_tokens += num_new_tokens
+            sequence.num_computed_tokens += num_new_tokens - 1
+            self._generated += num_new_tokens
             count = sequence.num_tokens - sequence.num_prompt_tokens
             if count == 1:
                 self._prompt += sequence.num_prompt_tokens
@@ -147,7 +134,6 @@ class Engine:
             if finished := sequence.num_tokens == sequence.num_final_tokens:
                 self.abort(sequence.request_id)
             outputs.append(Output(sequence.request_id, count, finished, sequence.num_cached_tokens))
-        self._generated += len(outputs)
         self._step = []
         return outputs
 
@@ -176,24 +162,26 @@ class Engine:
 
     def _serve_running(self, budget: int) -> int:
         """Gives what is left of the step's token budget."""
-        block_size = self.config.block_size
+        size, max_drafts = self.config.block_size, self.config.num_speculative_tokens
         for sequence in list(self._running.values()):
-            if not budget or not sequence.blocks:  # no blocks: preempted for an older one just now
+            if not budget or sequence.request_id not in self._running:  # preempted just now
                 break
-            computed = sequence.num_computed_tokens
-            num_new_tokens = min(sequence.num_tokens - computed, budget)
-            # Most decode steps neither open a block nor fill one, and skip the pool.
-            if num_new_tokens > 1 or (computed + 1) % block_size <= 1:
-                if not self._make_room(sequence, computed + num_new_tokens):
-                    break
-                self._allocate(sequence, computed + num_new_tokens)
-            self._run(sequence, num_new_tokens)
-            budget -= num_new_tokens
+            computed, num_new_tokens, drafts = sequence.num_computed_tokens, 1, 0
+            if sequence.num_tokens - computed > 1:
+                num_new_tokens = self._chunk_tokens(sequence, budget)
+            elif max_drafts and sequence.num_tokens > sequence.num_prompt_tokens:
+                drafts = min(max_drafts, budget - 1)
+            total = num_new_tokens + drafts
+            needs_pool = total > 1 or sequence.ran_chunk or computed % size in self._block_edges
+            if total and needs_pool and not self._make_room(sequence, computed + total):
+                break
+            self._run(sequence, num_new_tokens, drafts)
+            budget -= total
         return budget
 
     def _make_room(self, sequence: _Sequence, num_tokens: int) -> bool:
-        """Preempt the newest sequences until this one can grow. False if it was preempted too."""
-        while self._num_blocks_for(num_tokens) - len(sequence.blocks) > self._pool.num_free_blocks:
+        """Preempt the newest sequences until this one has grown. False if it was preempted too."""
+        while not sequence.tables.try_grow(sequence.num_computed_tokens, num_tokens):
             request_id, victim = self._running.popitem()
             self._release(victim)
             victim.preempted = True
@@ -205,48 +193,42 @@ class Engine:
         return True
 
     def _admit_waiting(self, budget: int) -> None:
+        """The head of the queue blocks all behind it."""
         while self._waiting and budget and len(self._running) < self.config.max_num_seqs:
             sequence = next(iter(self._waiting.values()))
-            # The last token is always computed, since its logits are needed.
-            max_hit_blocks = (sequence.num_tokens - 1) // self.config.block_size
-            hit = self._pool.longest_hit(sequence.keys[:max_hit_blocks])
-            num_held_blocks = len([block for block in hit if block.num_holders])
-            num_needed_blocks = self._num_blocks_for(sequence.num_tokens) - num_held_blocks
-            if num_needed_blocks > self._pool.num_free_blocks:
-                return  # the head of the queue blocks all behind it
-            self._start(sequence, hit)
-            num_new_tokens = min(sequence.num_tokens - sequence.num_computed_tokens, budget)
-            self._allocate(sequence, sequence.num_computed_tokens + num_new_tokens)
+            if (cached := sequence.tables.try_start(sequence.num_tokens)) is None:
+                return
+            sequence.num_computed_tokens = cached
+            num_new_tokens = self._chunk_tokens(sequence, budget)
+            if not (num_new_tokens and sequence.tables.try_grow(cached, cached + num_new_tokens)):
+                self._release(sequence)
+                return
+            self._running[sequence.request_id] = self._waiting.pop(sequence.request_id)
+            if not sequence.preempted:
+                sequence.num_cached_tokens = cached
+                self._queries += sequence.num_prompt_tokens
+                self._hits += cached
             self._run(sequence, num_new_tokens)
             budget -= num_new_tokens
 
-    def _start(self, sequence: _Sequence, hit: list[Block]) -> None:
-        self._running[sequence.request_id] = self._waiting.pop(sequence.request_id)
-        self._pool.hold(hit)
-        sequence.blocks, sequence.num_keyed_blocks = hit, len(hit)
-        sequence.num_computed_tokens = len(hit) * self.config.block_size
-        if not sequence.preempted:
-            sequence.num_cached_tokens = sequence.num_computed_tokens
-            self._queries += sequence.num_prompt_tokens
-            self._hits += sequence.num_cached_tokens
+    def _chunk_tokens(self, sequence: _Sequence, budget: int) -> int:
+        computed, num_tokens = sequence.num_computed_tokens, sequence.num_tokens
+        wanted = min(num_tokens - computed, budget)
+        return sequence.tables.chunk_tokens(computed, wanted, num_tokens)
 
-    def _allocate(self, sequence: _Sequence, num_tokens: int) -> None:
-        """Full blocks can be shared from now, before they are computed, as in vLLM."""
-        blocks = sequence.blocks
-        blocks += self._pool.allocate(self._num_blocks_for(num_tokens) - len(blocks))
-        num_full_blocks = min(num_tokens // self.config.block_size, len(sequence.keys))
-        for index in range(sequence.num_keyed_blocks, num_full_blocks):
-            self._pool.cache(blocks[index], sequence.keys[index])
-        sequence.num_keyed_blocks = num_full_blocks
-
-    def _run(self, sequence: _Sequence, num_new_tokens: int) -> None:
+    def _run(self, sequence: _Sequence, num_new_tokens: int, num_drafts: int = 0) -> None:
         self._step.append(sequence)
         self._chunks.append((sequence.num_computed_tokens, num_new_tokens))
         sequence.num_computed_tokens += num_new_tokens
+        sequence.ran_chunk = num_new_tokens + num_drafts > 1
+        sequence.num_drafts = num_drafts
+        if num_drafts:  # they share the sequence's one read of its context
+            self._chunks.append((0, num_drafts))
+
+    def _accepted_drafts(self, sequence: _Sequence) -> int:
+        most = min(sequence.num_drafts, sequence.num_final_tokens - sequence.num_tokens - 1)
+        return next((n for n in range(most) if self._drafts.random() > DRAFT_ACCEPTANCE), most)
 
     def _release(self, sequence: _Sequence) -> None:
-        self._pool.release(sequence.blocks)
-        sequence.blocks, sequence.num_computed_tokens = [], 0
-
-    def _num_blocks_for(self, num_tokens: int) -> int:
-        return -(-num_tokens // self.config.block_size)
+        sequence.tables.release()
+        sequence.num_computed_tokens = 0

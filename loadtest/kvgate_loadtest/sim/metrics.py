@@ -64,22 +64,8 @@ class Metrics(Collector):
             ("prefix_cache_hits_total", "Tokens found.", stats.prefix_hits_total),
         ):
             yield _series(name, text, self._labels, value)
-        yield _series("cache_config_info", "The cache's settings.", self._cache_labels(), 1)
-
-    def _cache_labels(self) -> dict[str, str]:
-        config = self._engine.config
-        concurrency = config.num_blocks / -(-config.max_model_len // config.block_size)
-        labels = {
-            "engine": 0,
-            "block_size": config.block_size,
-            "cache_dtype": "auto",
-            "enable_prefix_caching": config.prefix_caching,
-            "kv_cache_max_concurrency": concurrency,
-            "kv_cache_size_tokens": int(concurrency * config.max_model_len),
-            "num_gpu_blocks": config.num_blocks,
-            "sliding_window": None,
-        }
-        return {name: str(value) for name, value in labels.items()}
+        labels = {"engine": "0", **self._engine.config.cache_labels()}
+        yield _series("cache_config_info", "The cache's settings.", labels, 1)
 
     def _histogram(
         self, name: str, text: str, buckets: Sequence[float] = _SECONDS_BUCKETS

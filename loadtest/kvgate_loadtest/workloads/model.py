@@ -23,6 +23,7 @@ class Turn:
     num_output_tokens: int
     max_tokens: int | None
     pause_seconds: float = 0  # after this turn's answer, before the next turn
+    resends_history: bool = True  # if not, the spans are the whole prompt
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,10 +31,13 @@ class Conversation:
     """Each turn resends the history. The first turn that is not served ends the conversation."""
 
     tenant: str
-    start_seconds: float
+    start_seconds: float | None  # None to wait for a worker of the closed loop
     turns: tuple[Turn, ...]
     system: Span | None = None
     patience_seconds: float = BATCH_PATIENCE_SECONDS  # the client leaves if no token has come
+    closed_loop: bool = False  # when it ends, its worker takes the next one that waits
+    user: str | None = None  # OpenAI's `user` field
+    label: str | None = None  # under which its results are reported, if not its tenant's name
 
 
 @dataclass(frozen=True, slots=True)

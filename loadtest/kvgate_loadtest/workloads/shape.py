@@ -47,7 +47,10 @@ def _requests(conversations: Iterable[Conversation]) -> Iterator[tuple[list[Span
     for conversation in conversations:
         history = [conversation.system] if conversation.system else []
         for turn in conversation.turns:
-            prompt, answer = [*history, *turn.spans], Span(-1, turn.num_output_tokens)
+            prompt, answer = (
+                [*history * turn.resends_history, *turn.spans],
+                Span(-1, turn.num_output_tokens),
+            )
             yield prompt, answer
             history = [*prompt, answer]
 

@@ -32,8 +32,8 @@ class _Draws:
     def count(self, usual: int) -> int:
         return max(1, round(usual * self.sizes.load))
 
-    def length(self, median: int) -> int:
-        draw = round(self.random.lognormvariate(math.log(median), _LENGTH_SIGMA))
+    def length(self, median: int, sigma: float = _LENGTH_SIGMA) -> int:
+        draw = round(self.random.lognormvariate(math.log(median), sigma))
         return max(2, min(draw, median * 2 + 400))
 
     def span(self, num_tokens: int) -> Span:
@@ -68,6 +68,11 @@ class _Draws:
             for index in range(self.count(count))
         ]
 
+    def loop(self, num_workers: int, ramp_seconds: float = 0) -> list[Conversation]:
+        """400 jobs for workers that each take the next when their last one ends."""
+        jobs = [self.question(900, 130) for _ in range(self.count(400))]
+        return closed_loop(jobs, self.count(num_workers), ramp_seconds * self.sizes.duration)
+
     def _agent_turns(self) -> tuple[Turn, ...]:
         observations = [4000] + [self.length(200) for _ in range(7)]
         return tuple(
@@ -77,6 +82,14 @@ class _Draws:
             )
             for num_tokens in observations
         )
+
+
+def closed_loop(jobs: list[Turn], num_workers: int, ramp_seconds: float = 0) -> list[Conversation]:
+    starts = [ramp_seconds * index / num_workers for index in range(num_workers)]
+    return [
+        Conversation("agents", at, (job,), closed_loop=True)
+        for job, at in zip(jobs, itertools.chain(starts, itertools.repeat(None)), strict=False)
+    ]
 
 
 def _interactive(tenant: str, at: float, turn: Turn) -> Conversation:
@@ -161,6 +174,54 @@ def _platform(draws: _Draws) -> list[Conversation]:
     return batch + rag + agents + draws.chats(1, (15, 65), prompt=700, answer=100)
 
 
+def _closed(draws: _Draws) -> list[Conversation]:
+    """A script with 160 workers."""
+    return draws.loop(160)
+
+
+def _ramped(draws: _Draws) -> list[Conversation]:
+    """The same, with its workers starting over 15 s."""
+    return draws.loop(160, ramp_seconds=15)
+
+
+def _gather(draws: _Draws) -> list[Conversation]:
+    """The same jobs, all at once."""
+    return draws.loop(400)
+
+
+def _colleagues(draws: _Draws) -> list[Conversation]:
+    """One person's script, and ten other people's chats, under one key."""
+    arrivals = sorted(draws.random.uniform(3, 40) for _ in range(draws.count(40)))
+    script = [replace(job, user="script", label="script") for job in draws.loop(160)]
+    return script + [
+        Conversation(
+            "agents", at * draws.sizes.duration, (draws.question(700, 100),), user=f"u{index % 10}"
+        )
+        for index, at in enumerate(arrivals)
+    ]
+
+
+def _long_prompts(draws: _Draws) -> list[Conversation]:
+    """Three prompts of 40,000 tokens among chats."""
+    long = [
+        Conversation(
+            "agents",
+            at * draws.sizes.duration,
+            (Turn((draws.span(40_000),), draws.answer(50), None),),
+        )
+        for at in (3, 18, 33)
+    ]
+    return long + draws.chats(1.5, (0, 45), prompt=700, answer=100)
+
+
+def _summaries(draws: _Draws) -> list[Conversation]:
+    """60 long prompts at once, which a sliding-window model holds cheaply."""
+    return [
+        _batch(0, draws.turn(draws.span(draws.length(3000, sigma=0.3)), median_answer=500))
+        for _ in range(draws.count(60))
+    ]
+
+
 WORKLOADS: dict[str, Callable[[_Draws], list[Conversation]]] = {
     "light": _light,
     "overload": _overload,
@@ -170,6 +231,12 @@ WORKLOADS: dict[str, Callable[[_Draws], list[Conversation]]] = {
     "documents": _documents,
     "agents": _agents,
     "platform": _platform,
+    "closed": _closed,
+    "ramped": _ramped,
+    "gather": _gather,
+    "colleagues": _colleagues,
+    "long_prompts": _long_prompts,
+    "summaries": _summaries,
 }
 
 

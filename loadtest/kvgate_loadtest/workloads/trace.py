@@ -1,12 +1,11 @@
 """Replay of a trace in Mooncake's format: one JSON object to a line, one request to an object."""
 
 import itertools
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kvgate_loadtest.jsonl import InputError, read_rows
+from kvgate_loadtest.jsonl import InputError, count_in, is_whole, number_in, read_rows
 from kvgate_loadtest.workloads.model import (
     CHAT_PATIENCE_SECONDS,
     UNSCALED,
@@ -71,10 +70,10 @@ def _spans(row: _Row, block_tokens: int, scale: float, whole_blocks: bool) -> tu
 
 
 def _parse_row(row: dict[str, Any], block_tokens: int) -> _Row:
-    timestamp_ms = _number(row, "timestamp")
-    input_length, output_length = _count(row, "input_length"), _count(row, "output_length")
+    timestamp_ms = number_in(row, "timestamp")
+    input_length, output_length = count_in(row, "input_length"), count_in(row, "output_length")
     hash_ids = row.get("hash_ids")
-    if not isinstance(hash_ids, list) or not all(map(_is_whole, hash_ids)):
+    if not isinstance(hash_ids, list) or not all(map(is_whole, hash_ids)):
         raise ValueError("`hash_ids` must be a list of integers")
     if not input_length:
         raise ValueError("`input_length` must be at least 1")
@@ -84,24 +83,3 @@ def _parse_row(row: dict[str, Any], block_tokens: int) -> _Row:
             f" has {len(hash_ids)}; does the trace use another block size?"
         )
     return _Row(timestamp_ms, input_length, output_length, [int(item) for item in hash_ids])
-
-
-def _number(row: dict[str, Any], key: str) -> float:
-    if key not in row:
-        raise ValueError(f"`{key}` is missing")
-    value = row[key]
-    if type(value) not in (int, float) or not 0 <= value < 2**63:
-        raise ValueError(f"`{key}` must be a number, 0 or more, not {json.dumps(value)[:40]}")
-    return float(value)
-
-
-def _count(row: dict[str, Any], key: str) -> int:
-    value = _number(row, key)
-    if not _is_whole(value):
-        raise ValueError(f"`{key}` must be a whole number, not {value}")
-    return int(value)
-
-
-def _is_whole(value: object) -> bool:
-    """Data frames often write 7 as 7.0."""
-    return type(value) is int or (type(value) is float and value.is_integer())

@@ -34,7 +34,8 @@ def load(
     workload: Annotated[
         str,
         Argument(
-            help="light, overload, shifting, neighbour, reasoning, documents, agents, platform; "
+            help="light, overload, shifting, neighbour, reasoning, documents, agents, platform, "
+            "closed, ramped, gather, colleagues, long_prompts, summaries; "
             "sweep; trace FILE; questions FILE; repeat RECORD; compare RECORD..."
         ),
     ],

@@ -1,7 +1,8 @@
 import pytest
 
 from kvgate_loadtest.harness import Setup, simulate
-from kvgate_loadtest.harness.studies import LARGE, describe, service_ratio
+from kvgate_loadtest.harness.engines import HUGE_CACHE
+from kvgate_loadtest.harness.studies import describe, service_ratio
 from kvgate_loadtest.results import Status, summarise, summarise_by_tenant
 from kvgate_loadtest.workloads import Conversation, Sizes, Span, Turn, build
 
@@ -38,7 +39,7 @@ def test_overload_is_shed_at_once_and_what_is_served_is_good():
 
 
 def test_an_engine_with_large_batches_does_not_hide_a_queue_of_its_own():
-    gated = run("overload", Setup(LARGE), load=3, duration=0.7)
+    gated = run("overload", Setup(HUGE_CACHE), load=3, duration=0.7)
     assert gated.good >= 0.98 * gated.ok
 
 

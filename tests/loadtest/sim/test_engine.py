@@ -3,7 +3,7 @@ from array import array
 
 import pytest
 
-from kvgate_loadtest.sim.cost import answer_tokens, step_seconds
+from kvgate_loadtest.sim.cost import H100_SPEED, answer_tokens, step_seconds
 from kvgate_loadtest.sim.engine import Engine, EngineConfig, output_tokens
 
 
@@ -35,9 +35,13 @@ def cached_tokens(engine, tokens, **options):
     return finish(engine)["probe"].num_cached_tokens
 
 
-def test_decode_is_bound_by_memory_and_prefill_by_compute():
-    assert step_seconds([(999, 1)] * 10) == pytest.approx(0.020 + 10_000 * 160e-9)
-    assert step_seconds([(1000, 2000)]) == pytest.approx(2000 * (80e-6 + 2.6e-9 * 2000))
+def test_a_step_is_its_matrix_products_and_then_its_attention():
+    def on_an_h100(chunks):
+        return step_seconds(chunks) / H100_SPEED
+
+    assert on_an_h100([(1000, 1)] * 10) == pytest.approx(7.2e-3 + 10_000 * 52e-9)
+    mixed = 2010 * 23.9e-6 + 10_000 * 52e-9 + 2000 * 2000 * 0.85e-9
+    assert on_an_h100([(1000, 2000), *[(1000, 1)] * 10]) == pytest.approx(mixed)
 
 
 def test_speed_divides_the_step_time():
