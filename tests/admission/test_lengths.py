@@ -3,7 +3,7 @@ import random
 import numpy as np
 import pytest
 
-from kvgate.admission.lengths import PRIOR_MEDIAN_TOKENS, AnswerLengths
+from kvgate.admission.lengths import PRIOR_MEDIAN_TOKENS, AnswerLengths, survival
 
 
 def show(lengths, answers, ended=True):
@@ -42,7 +42,7 @@ def test_answers_that_are_still_running_keep_the_early_ones_from_misleading():
 def test_an_answer_that_has_outlived_the_short_ones_is_expected_to_be_a_long_one():
     lengths = AnswerLengths()
     show(lengths, ([20] * 9 + [2000]) * 20)
-    new, old = lengths.survival(np.array([[0.0], [100.0]]), np.array([500.0]))[:, 0]
+    new, old = survival([lengths] * 2, np.array([[0.0], [100.0]]), np.array([0, 500.0]))[:, 1]
     assert new < 0.25
     assert old > 0.9
 

@@ -216,3 +216,110 @@ def test_a_request_goes_only_to_the_pools_that_it_names():
     for _ in range(4):
         gate.send(100, pools=frozenset("b"))
     assert [start.pool for start in gate.started.values()] == ["b"] * 4
+
+
+def test_a_tenant_at_its_own_limit_does_not_unbalance_the_others():
+    waits = {"priority": Priority.BATCH, "max_wait_seconds": 1000, "standing_wait_seconds": 1000}
+    capped = TenantPolicy("capped", max_concurrent=1, **waits)
+    gate = Gate(capped, BATCH, TenantPolicy("new", **waits), max_num_seqs=2)
+    for tenant in ["capped"] * 5 + ["t"] * 300:
+        gate.send(100, tenant=tenant)
+    one_at_a_time(gate, 200)
+    for _ in range(100):
+        gate.send(100, tenant="new")
+    one_at_a_time(gate, 100)
+    served = Counter(request.tenant for request in gate.started)
+    assert 48 <= served["new"] <= 52
+
+
+def test_a_class_cannot_save_up_its_floor():
+    capped = TenantPolicy("capped", Priority.BATCH, max_wait_seconds=1000, max_concurrent=1)
+    gate = Gate(CHAT, BATCH, capped, max_num_seqs=100)
+    for _ in range(3):
+        gate.send(100, tenant="capped")
+    for _ in range(2000):
+        gate.end(gate.send(100, tenant="chat"))
+    gate.core.set_pool("m", "a", PoolSpec(10_000, max_num_seqs=2))
+    gate.wait(200)
+    gate.started.clear()
+    for _ in range(200):
+        gate.send(100, tenant="chat")
+        gate.send(100)
+    assert 3 <= Counter(request.tenant for request in one_at_a_time(gate, 100))["t"] <= 6
+
+
+def test_a_forecast_that_proves_too_long_does_not_keep_a_newcomer_waiting():
+    gate = Gate(TenantPolicy("t"), TenantPolicy("u"), capacity=10**6, max_num_seqs=4)
+    first = [gate.send(20, max_tokens=4096) for _ in range(40)]
+    for request in first[:4]:
+        gate.end(request, output_tokens=10)
+    newcomer = gate.send(20, max_tokens=4096, tenant="u")
+    gate.end(first[4], output_tokens=10)
+    assert newcomer in gate.started
+
+
+def test_a_request_that_vllm_turned_away_has_cached_nothing_and_tries_another_replica():
+    gate = Gate(pools="ab")
+    request = gate.send(text("doc", 3000), stream=False)
+    busy = gate.started[request].pool
+    gate.core.requeue(request, gate.now, busy=True)
+    gate.poll()
+    assert gate.started[request].pool != busy
+    assert gate.core.finish(request, gate.now).cached_tokens == 0
+    gate.wait(1)
+    assert gate.started[gate.send(text("doc", 3000))].num_cached_tokens == 0
+
+
+def test_a_stream_that_was_broken_off_has_cached_its_prompt():
+    gate = Gate()
+    gate.core.finish(gate.send(text("doc", 3000)), gate.now)
+    assert gate.started[gate.send(text("doc", 3000))].num_cached_tokens == 2992
+
+
+def test_a_turn_that_has_grown_much_leaves_the_interactive_room():
+    gate = Gate(CHAT, BATCH, capacity=50_000)
+    gate.end(gate.send(8000, tenant="chat"))
+    gate.send(10_000)
+    gate.end(gate.send(text("start", 2000)))
+    assert gate.send(text("start", 2000) + text("file", 35_000)) not in gate.started
+    assert gate.send(7000, tenant="chat") in gate.started
+
+
+def test_a_seat_yields_to_a_tenant_that_is_owed_service():
+    other = TenantPolicy("u", Priority.BATCH, max_wait_seconds=1000, standing_wait_seconds=1000)
+    gate, history = paused_conversation(other)
+    cold = gate.send(60_000, tenant="u")
+    assert cold not in gate.started
+    gate.end(gate.send(history + text("long", 15_000)))
+    assert cold in gate.started
+
+
+def test_a_turn_whose_context_is_gone_waits_like_a_cold_request():
+    gate = Gate(BATCH, max_num_seqs=1)
+    gate.end(gate.send(text("history", 3000)))
+    running, cold = gate.send(10), gate.send(10)
+    gate.send(text("history", 3000) + text("next", 10))
+    gate.core.forget_cache("a")
+    gate.end(running)
+    assert cold in gate.started
+
+
+def test_a_request_near_its_deadline_is_overtaken_no_more():
+    gate, history = paused_conversation()
+    cold = gate.send(60_000, max_wait_seconds=2)
+    for turn in range(7):
+        gate.wait(0.25)
+        history += text(f"more {turn}", 100)
+        gate.end(gate.send(history))
+    assert cold in gate.started
+
+
+def test_in_a_large_fleet_a_request_still_follows_its_prefix_and_all_replicas_fill():
+    gate = Gate(BATCH, pools=[f"r{number}" for number in range(40)], max_num_seqs=3)
+    homes = [gate.started[gate.send(text(number, 2000))].pool for number in range(40)]
+    followers = [gate.send(text(number, 2000) + text("q", 50)) for number in range(40)]
+    assert [gate.started[request].pool for request in followers] == homes
+    for _ in range(50):
+        gate.send(100)
+    gate.wait(0.1)
+    assert len(gate.started) == 120

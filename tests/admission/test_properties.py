@@ -11,6 +11,7 @@ from kvgate.admission import (
     QueueLimits,
     Reading,
     Request,
+    Sizing,
     Start,
     TenantPolicy,
     Usage,
@@ -37,7 +38,9 @@ class World:
     def policies(self):
         def policy(name, **limits):
             priority, weight = self.rng.choice(list(Priority)), self.rng.uniform(0.5, 3)
-            return TenantPolicy(name, priority, weight, max_wait_seconds=5, **limits)
+            return TenantPolicy(
+                name, priority, weight, 5, patient=self.rng.random() < 0.4, **limits
+            )
 
         capped = policy("capped", max_concurrent=MAX_CONCURRENT)
         return [policy("plain"), capped, policy("shared", max_kv_share=0.4)]
@@ -45,7 +48,8 @@ class World:
     def set_pool(self, pool):
         capacity = self.rng.choice([None, 2000, 6000, 6000])
         cap = self.rng.choice([4, None]) if capacity else 4
-        spec = PoolSpec(capacity, self.rng.choice([16, 16, 64]), cap, self.rng.random() < 0.9)
+        blocks = self.rng.choice([16, 16, 64]), cap, self.rng.random() < 0.9
+        spec = PoolSpec(capacity, *blocks, self.rng.choice(list(Sizing)))
         self.core.set_pool(MODEL_OF[pool], pool, spec)
         self.pools.add(pool)
 
@@ -163,6 +167,7 @@ class World:
         assert all(pool.reserved_tokens >= 0 for model in models for pool in model.pools)
         assert all(self.now - since < 5.001 for since in self.waiting.values())
         assert sum(r.num_sequences for r in self.running if r.tenant == "capped") <= MAX_CONCURRENT
+        assert all(pool.foreign_tokens >= 0 for model in models for pool in model.pools)
         assert (self.core.next_poll_at is not None) == bool(self.waiting)
         for model in "mn":
             queue = [request for request in self.waiting if request.model == model]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvgate.admission import Limit, PoolSpec, Reading, Usage
+from kvgate.admission import Limit, PoolSpec, Reading, Sizing, Usage
 from tests.admission.gate import Gate, text
 
 
@@ -150,7 +150,7 @@ def observe_a_level(gate, seconds, tokens_per_second, kv_usage=0.05):
 
 def test_a_sequence_cap_is_learned_and_forgotten_when_it_proves_wrong():
     gate = Gate()
-    observe_a_level(gate, 3, tokens_per_second=40)
+    observe_a_level(gate, 5, tokens_per_second=40)
     assert gate.pool.max_num_seqs == 4
     gate.observe(Reading(0.05, num_running=4, num_waiting=0))
     for _ in range(10):
@@ -163,7 +163,7 @@ def test_a_sequence_cap_is_learned_and_forgotten_when_it_proves_wrong():
 
 def test_a_cap_that_is_not_seen_again_lapses():
     gate = Gate()
-    observe_a_level(gate, 3, tokens_per_second=40)
+    observe_a_level(gate, 5, tokens_per_second=40)
     gate.wait(31)
     gate.observe(Reading(0.05, num_running=3, num_waiting=0))
     assert gate.pool.max_num_seqs is None
@@ -228,3 +228,91 @@ def test_a_release_goes_to_the_pool_that_was_removed_and_only_once():
     assert gate.end(old).prompt_tokens == 1600
     assert gate.end(old) == Usage(0, 0, 0)
     assert gate.pool.reserved_tokens == 320
+
+
+def test_one_huge_prompt_leaves_the_rest_of_the_cache_to_chats():
+    gate = Gate(capacity=150_000)
+    gate.send(100_000, max_tokens=31_000)
+    for _ in range(10):
+        gate.send(900, max_tokens=4096)
+    assert len(gate.started) == 11
+
+
+def test_a_huge_prompt_starts_beside_a_few_chats():
+    gate = Gate(capacity=65_536)
+    for _ in range(5):
+        gate.send(700, max_tokens=4096)
+    assert gate.send(40_000, max_tokens=25_000) in gate.started
+
+
+@pytest.mark.parametrize("num_deferred", [2, None], ids=["told", "older vLLM"])
+def test_requests_that_wait_for_a_lora_slot_are_not_taken_for_a_cap(num_deferred):
+    gate = Gate(capacity=10**6)
+    for stream in [False] * 2 + [True] * 9:
+        gate.send(10, stream=stream)
+    for second in range(10):
+        gate.wait(1)
+        gate.observe(Reading(0.001, 9, 2, 0, 360 * second, num_deferred=num_deferred))
+    assert gate.pool.max_num_seqs is None
+    assert gate.send(10) in gate.started
+
+
+def test_answers_of_one_token_are_not_taken_for_a_cap_of_one():
+    gate = Gate()
+    for second in range(3):
+        gate.wait(1)
+        gate.observe(Reading(0.01, 1, 6, generation_tokens_total=200 * second))
+    assert gate.pool.max_num_seqs is None
+
+
+def test_more_is_sent_past_a_learned_cap_while_vllms_own_queue_runs_dry():
+    gate = Gate()
+    observe_a_level(gate, 5, tokens_per_second=40)
+    gate.observe(Reading(0.05, num_running=4, num_waiting=0))
+    for _ in range(30):
+        gate.send(10)
+    for _ in range(3):
+        gate.observe(Reading(0.05, num_running=3, num_waiting=0))
+    assert len(gate.started) == 12
+
+
+def test_a_wait_for_a_slot_is_not_taken_for_slow_prefill():
+    gate = Gate(capacity=10**6)
+    for _ in range(30):
+        request = gate.send(3000, stream=False)
+        gate.wait(5)
+        gate.observe(Reading(num_running=4, num_waiting=1))
+        gate.core.first_output(request, gate.now)
+    assert gate.pool.prefill_tokens_per_second == 20_000
+
+
+def test_embeddings_show_how_fast_the_engine_is_so_that_batches_overlap():
+    gate = Gate(capacity=None)
+    for _ in range(10):
+        batch = gate.send([text(i, 200) for i in range(100)], max_tokens=0, stream=False)
+        gate.wait(0.04)
+        gate.end(batch, output_tokens=0)
+    for _ in range(3):
+        gate.send([text(i, 200) for i in range(100)], max_tokens=0, stream=False)
+    assert len(gate.started) == 13
+
+
+@pytest.mark.parametrize(("sizing", "starts"), [(Sizing.EXACT, True), (Sizing.STATED, False)])
+def test_room_that_the_gauge_shows_is_used_unless_the_size_was_stated(sizing, starts):
+    gate = Gate(sizing=sizing)
+    gate.send(8000)
+    waiter = gate.send(4000)
+    for _ in range(2):
+        gate.observe(Reading(kv_usage=0.3, num_running=1, num_waiting=0))
+    assert (waiter in gate.started) is starts
+
+
+def test_what_our_own_requests_take_beyond_the_ledger_is_not_called_foreign_and_leaves_with_them():
+    gate = Gate()
+    request = gate.send(1600)
+    gate.observe(Reading(kv_usage=0.9, num_running=1, num_waiting=0))
+    assert (gate.pool.reserved_tokens, gate.pool.foreign_tokens) == (9000, 0)
+    waiter = gate.send(2000)
+    assert waiter not in gate.started
+    gate.end(request)
+    assert waiter in gate.started

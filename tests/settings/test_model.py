@@ -23,7 +23,9 @@ def test_upstream_urls_are_normalised_and_named(given, url, name):
 
 
 def test_without_tenants_everyone_is_the_default_tenant(load):
-    assert Settings().resolved_tenants() == {"default": Tenant("default")}
+    assert Settings().resolved_tenants() == {
+        "default": Tenant("default", max_wait_seconds=540, patient=True)
+    }
     tenant = load("tenant_defaults: {priority: batch}\nmode: shadow").resolved_tenants()["default"]
     assert (tenant.priority, tenant.mode) == ("batch", "shadow")
 
@@ -32,7 +34,8 @@ def test_without_tenants_everyone_is_the_default_tenant(load):
     ("lines", "waits"),
     [
         (["priority: interactive"], (4, 2.5)),
-        ([], (20, 2.5)),
+        ([], (540, 2.5)),
+        (["standing_wait_seconds: 5"], (20, 5)),
         (["priority: batch"], (540, 540)),
         (["priority: batch", "max_wait_seconds: 60"], (60, 60)),
         (["max_wait_seconds: 0"], (0, 0)),
@@ -42,6 +45,7 @@ def test_without_tenants_everyone_is_the_default_tenant(load):
 def test_waits_follow_the_priority(load, lines, waits):
     tenant = load(tenant_file("api_keys: [k]", *lines)).resolved_tenants()["a"]
     assert (tenant.max_wait_seconds, tenant.standing_wait_seconds) == waits
+    assert tenant.policy.patient == (not lines)
 
 
 def test_a_tenant_beats_the_defaults_which_beat_the_top_level(load):
@@ -53,7 +57,7 @@ def test_a_tenant_beats_the_defaults_which_beat_the_top_level(load):
           b: {api_keys: [kb], weight: 1, tokens_per_minute: null, on_context_overflow: reject}
     """).resolved_tenants()
     a, b = tenants["a"], tenants["b"]
-    assert a.policy == TenantPolicy("a", Priority.STANDARD, 2, 20, 2.5, 8, 0.5)
+    assert a.policy == TenantPolicy("a", Priority.STANDARD, 2, 540, 2.5, 8, 0.5, patient=True)
     assert (a.tokens_per_minute, a.on_context_overflow, a.mode) == (1000, "clamp", "shadow")
     assert (b.weight, b.tokens_per_minute, b.on_context_overflow) == (1, None, "reject")
 

@@ -5,6 +5,7 @@ import json
 from dataclasses import dataclass
 
 import aiohttp
+from prometheus_client.parser import text_string_to_metric_families
 
 from kvgate.server import Proxy
 from kvgate.settings import Settings
@@ -119,7 +120,7 @@ class Gate(Client):
         """The sum of a metric's samples that have these labels, or 0."""
         return sum(
             sample.value
-            for family in self.proxy.metrics.registry.collect()
+            for family in text_string_to_metric_families("".join(self.proxy.metrics.pieces()))
             for sample in family.samples
             if sample.name == f"kvgate_{name}" and labels.items() <= sample.labels.items()
         )

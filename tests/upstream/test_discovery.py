@@ -2,6 +2,7 @@
 
 import pytest
 
+from kvgate.admission import PoolSpec, Sizing
 from kvgate.outcome import Outcome, Refusal
 from kvgate.upstream import (
     Facts,
@@ -57,11 +58,12 @@ def test_series_with_longer_names_and_comments_are_not_mistaken_for_ours():
         "# HELP vllm:num_requests_waiting 5",
         'vllm:num_requests_waiting{engine="0",model_name="a} 9"} 7.0',
         'vllm:num_requests_waiting_by_reason{engine="0",reason="capacity"} 2.0',
+        'vllm:num_requests_waiting_by_reason{engine="0",reason="deferred"} 5.0',
         'vllm:prompt_tokens_total{engine="0"} 100.0',
         'vllm:prompt_tokens_by_source_total{engine="0",source="local"} 1.0',
         'vllm:prompt_tokens_cached_total{engine="0"} 40.0',
     ).readings[0]
-    assert (reading.num_waiting, reading.prompt_tokens_total) == (7, 100)
+    assert (reading.num_waiting, reading.num_deferred, reading.prompt_tokens_total) == (7, 5, 100)
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -102,12 +104,40 @@ def test_capacity_is_per_engine_and_has_a_source(lines, tokens, source):
     assert source in capacity.source
 
 
-def test_a_hybrid_models_reported_capacity_wins_with_a_warning_unless_overridden():
+@pytest.mark.parametrize(
+    ("labels", "tokens", "sizing"),
+    [
+        ({"kv_cache_size_tokens": 16_016}, 16_000, Sizing.EXACT),
+        ({"kv_cache_size_tokens": 15_953}, 15_953, Sizing.LEARNED),
+        ({"kv_cache_size_tokens": 8000}, 8000, Sizing.LEARNED),
+        (
+            {"kv_cache_size_tokens": 32_032, "effective_attention_block_size": 32},
+            32_000,
+            Sizing.EXACT,
+        ),
+        ({}, 16_000, Sizing.LEARNED),
+        ({"num_gpu_blocks": 101, "mamba_block_size": 16}, 4096, Sizing.LEARNED),
+    ],
+    ids=["dense", "a block more", "window", "context parallel", "older", "older hybrid"],
+)
+def test_a_size_is_trusted_only_if_the_labels_prove_that_all_tokens_are_alike(
+    labels, tokens, sizing
+):
+    capacity = facts(config(**{"block_size": 16, "num_gpu_blocks": 1001} | labels)).capacity()
+    assert (capacity.tokens, capacity.sizing, capacity.warning) == (tokens, sizing, None)
+
+
+def test_the_setting_overrides_what_would_be_learned():
     hybrid = facts(config(block_size=4, num_gpu_blocks=1000, kv_cache_size_tokens=90_000))
-    assert (hybrid.capacity().tokens, hybrid.block_size) == (90_000, 4)
-    assert "kv_cache_tokens" in hybrid.capacity().warning
-    assert (hybrid.capacity(5000).tokens, hybrid.capacity(5000).warning) == (5000, None)
+    assert hybrid.pool_spec(5000, None, 64) == PoolSpec(5000, 4, sizing=Sizing.STATED)
     assert ("KV cache", "5,000 tokens", "the kv_cache_tokens setting") in hybrid.describe(5000)
+
+
+def test_an_encoder_has_no_cache_to_limit_it_but_a_server_without_metrics_gets_the_fallback():
+    encoder = facts(config(block_size=16, num_gpu_blocks=1))
+    assert encoder.pool_spec(None, None, 64) == PoolSpec(None)
+    assert encoder.capacity().warning is None
+    assert facts().pool_spec(None, None, 64) == PoolSpec(None, max_num_seqs=64)
 
 
 def test_only_an_engine_known_to_be_v1_is_sent_priorities():

@@ -1,11 +1,16 @@
 """Run one study and print its table as Markdown."""
 
 import argparse
+from pathlib import Path
 
+from kvgate_loadtest.harness.defaults import clients, layouts
 from kvgate_loadtest.harness.scaling import scaling
-from kvgate_loadtest.harness.studies import ablation, fairness, harm, sizes, workloads
+from kvgate_loadtest.harness.search import search
+from kvgate_loadtest.harness.studies import Options, ablation, fairness, harm, sizes, workloads
+from kvgate_loadtest.jsonl import InputError
 
-STUDIES = {study.__name__: study for study in (workloads, ablation, sizes, harm, fairness, scaling)}
+_ALL = (workloads, ablation, sizes, harm, clients, layouts, search, fairness, scaling)
+STUDIES = {study.__name__: study for study in _ALL}
 
 
 def main() -> None:
@@ -16,13 +21,21 @@ def main() -> None:
     )
     parser.add_argument("study", choices=STUDIES)
     parser.add_argument("--seeds", type=int, default=3, help="figures are medians over this many")
+    parser.add_argument("--cases", type=int, default=300, help="how many the search draws")
+    parser.add_argument("--first-case", type=int, default=1, help="the seed of the first")
+    parser.add_argument("--recording", type=Path, help="agent conversations, for `clients`")
     args = parser.parse_args()
-    if args.seeds < 1:
-        parser.error("--seeds must be at least 1")
-    for number, row in enumerate(STUDIES[args.study](range(1, args.seeds + 1))):
-        print("|", " | ".join(row), "|", flush=True)
-        if not number:
-            print("|---" * len(row) + "|")
+    if args.seeds < 1 or args.cases < 2:
+        parser.error("--seeds must be at least 1, and --cases at least 2")
+    cases = range(args.first_case, args.first_case + args.cases)
+    options = Options(range(1, args.seeds + 1), cases, args.recording)
+    try:
+        for number, row in enumerate(STUDIES[args.study](options)):
+            print("|", " | ".join(row), "|", flush=True)
+            if not number:
+                print("|---" * len(row) + "|")
+    except InputError as error:
+        parser.exit(2, f"{error}\n")
 
 
 if __name__ == "__main__":

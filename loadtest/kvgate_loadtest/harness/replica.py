@@ -39,6 +39,7 @@ class Replica:
             generation_tokens_total=stats.generation_tokens_total,
             prompt_tokens_total=stats.prompt_tokens_total,
             round_trip_seconds=round_trip_seconds,
+            num_deferred=0,
         )
 
     def _step(self) -> None:

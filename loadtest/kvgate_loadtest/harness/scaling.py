@@ -1,11 +1,13 @@
-"""Benchmarks of the core itself: time against the queue's length, and memory against traffic."""
+"""Benchmarks of the core itself: time beside others' requests, and memory against traffic."""
 
 import gc
+import itertools
 import random
 import time
 import tracemalloc
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from kvgate.admission import (
     Admission,
@@ -16,54 +18,99 @@ from kvgate.admission import (
     TenantPolicy,
     Usage,
 )
-from kvgate_loadtest.harness.studies import Rows
+from kvgate_loadtest.harness.studies import Options, Rows
 
-_TENANTS = [TenantPolicy(name, Priority.BATCH, 1, 1e9, 1e9) for name in "abcd"]
+MAX_NUM_SEQS = 32
 
 
-def _cycles(num_waiting: int, num_documents: int) -> Iterator[None]:
-    """Each cycle queues one request, ends one and starts one, behind a queue of this length."""
-    rng, now = random.Random(0), 0.0
-    core = Admission(QueueLimits(max_requests=2 * num_waiting), tenants=_TENANTS)
-    core.set_pool("model", "pool", PoolSpec(65_536, max_num_seqs=48))
+@dataclass(frozen=True, slots=True)
+class Load:
+    num_waiting: int = 1000
+    num_documents: int = 250
+    num_tenants: int = 5  # that take turns at random
+    num_idle_tenants: int = 0  # that sent one request, long ago
+    num_held_tenants: int = 0  # that wait at their own `max_concurrent`
+    num_replicas: int = 1
+
+
+def _add_other_tenants(core: Admission, load: Load, rng: random.Random) -> None:
+    for number in range(load.num_idle_tenants + load.num_held_tenants):
+        is_idle = number < load.num_idle_tenants
+        # A held tenant's one running request is on another model.
+        first = Request(f"other{number}", "model" if is_idle else "side", [rng.randbytes(400)], 1)
+        core.submit(first, 0.0)
+        core.first_output(first, 0.0)
+        if is_idle:
+            core.finish(first, 0.0, Usage(100, 1))
+        else:
+            core.submit(Request(first.tenant, "model", [rng.randbytes(400)], 1), 0.0)
+        core.poll(0.0)
+
+
+def _cycles(load: Load) -> Iterator[None]:
+    """Keeps the queue and the engines full, and yields for each request that starts."""
+    rng, now = random.Random(0), 100.0
+    names = [f"busy{number}" for number in range(load.num_tenants)]
+    tenants = [TenantPolicy(name, Priority.STANDARD, 1, 1e9, 1e9) for name in names]
+    tenants += [
+        TenantPolicy(f"other{number}", Priority.STANDARD, 1, 1e9, 1e9, max_concurrent=1)
+        for number in range(load.num_idle_tenants + load.num_held_tenants)
+    ]
+    core = Admission(QueueLimits(max_requests=10**6), tenants=tenants)
+    core.set_pool("side", "side", PoolSpec(None))
+    for number in range(load.num_replicas):
+        core.set_pool("model", str(number), PoolSpec(65_536, max_num_seqs=MAX_NUM_SEQS))
+    _add_other_tenants(core, load, rng)
     running: deque[Request] = deque()
     num_queued = 0
     while True:
-        while num_queued < num_waiting:
-            document = random.Random(rng.randrange(num_documents)).randbytes(3200)
+        while num_queued < load.num_waiting:
+            document = random.Random(rng.randrange(load.num_documents)).randbytes(3200)
             prompts = [document + rng.randbytes(800)]
-            core.submit(Request(rng.choice("abcd"), "model", prompts, 4096, stream=True), now)
+            core.submit(Request(rng.choice(names), "model", prompts, 4096, stream=True), now)
             num_queued += 1
-        now += 0.01
-        if len(running) >= 32:
-            core.finish(running.popleft(), now, Usage(1000, 100))
-        for decision in core.poll(now):
-            core.first_output(decision.request, now)
-            running.append(decision.request)
+        now += 0.01 / load.num_replicas  # each replica serves at the same rate
+        starts = core.poll(now)
+        for start in starts:
+            core.first_output(start.request, now)
+            running.append(start.request)
             num_queued -= 1
-        yield
+            yield
+        if running and not starts:
+            core.finish(running.popleft(), now, Usage(1000, 100))
 
 
-def scaling(_: range) -> Rows:
+_PAIRS = {
+    "1,000 and 10,000 waiting": (Load(), Load(10_000, 2500)),
+    "5 and 5,000 tenants, all sending": (Load(), Load(num_tenants=5000)),
+    "5 tenants, and 4,995 more that are idle": (Load(), Load(num_idle_tenants=4995)),
+    "5 tenants, and 4,995 more at their own limit": (Load(), Load(num_held_tenants=4995)),
+    "8 and 64 replicas": (Load(num_replicas=8), Load(num_replicas=64)),
+}
+
+
+def _microseconds(loads: tuple[Load, Load]) -> list[float]:
+    """CPU time for each request, taken in turns since machines drift."""
+    runs, seconds = [_cycles(load) for load in loads], [0.0, 0.0]
+    for round_ in range(-10, 10):  # the first rounds fill the engines
+        for index, cycles in enumerate(runs):
+            started = time.process_time()
+            deque(itertools.islice(cycles, 300), maxlen=0)
+            seconds[index] += time.process_time() - started if round_ >= 0 else 0
+    return [each / 3000 * 1e6 for each in seconds]
+
+
+def scaling(_: Options) -> Rows:
     """The cost of a decision, and the core's memory."""
     yield "Measure", "Smaller", "Larger", "Ratio"
-    queues = {size: _cycles(size, size // 4) for size in (1000, 10_000)}
-    seconds = dict.fromkeys(queues, 0.0)
-    for round_ in range(11):  # in turns, since machines drift; the first round fills the queues
-        for size, cycles in queues.items():
-            started = time.process_time()
-            for _cycle in zip(range(300), cycles, strict=False):
-                pass
-            seconds[size] += (time.process_time() - started) / 3000 if round_ else 0
-    small, large = (value * 1e6 for value in seconds.values())
-    yield "CPU per request, 1,000 and 10,000 waiting", *_compare(small, large, "us")
+    for name, loads in _PAIRS.items():
+        smaller, larger = _microseconds(loads)
+        yield f"CPU per request: {name}", *_compare(smaller, larger, "us")
 
-    queues.clear()
     tracemalloc.start()
-    megabytes, cycles = [], _cycles(100, 2**60)
+    megabytes, cycles = [], _cycles(Load(100, 2**60))
     for count in (10_000, 90_000):
-        for _cycle in zip(range(count), cycles, strict=False):
-            pass
+        deque(itertools.islice(cycles, count), maxlen=0)
         gc.collect()
         megabytes.append(tracemalloc.get_traced_memory()[0] / 1e6)
     tracemalloc.stop()
@@ -71,4 +118,4 @@ def scaling(_: range) -> Rows:
 
 
 def _compare(smaller: float, larger: float, unit: str) -> tuple[str, str, str]:
-    return f"{smaller:.3g} {unit}", f"{larger:.3g} {unit}", f"{larger / smaller:.2f}"
+    return f"{smaller:.4g} {unit}", f"{larger:.4g} {unit}", f"{larger / smaller:.2f}"

@@ -18,8 +18,11 @@ from kvgate.admission import (
     Usage,
 )
 from kvgate.outcome import Refusal
+from kvgate.settings.model import Limits
+from kvgate.settings.tenants import DEFAULT_TENANT, ContextOverflow, Mode, TenantSettings
 from kvgate.upstream import Facts, Scrape
 from kvgate.upstream.discovery import Listing
+from kvgate.upstream.replica import TICK_SECONDS
 from kvgate_loadtest.harness.clock import Clock
 from kvgate_loadtest.harness.replica import Replica
 from kvgate_loadtest.results import Result, Status
@@ -32,6 +35,12 @@ TENANTS = (
     TenantPolicy("rag", Priority.INTERACTIVE, max_wait_seconds=4),
     TenantPolicy("agents", max_wait_seconds=300, standing_wait_seconds=300),
     TenantPolicy("batch", Priority.BATCH, max_wait_seconds=540, standing_wait_seconds=540),
+)
+# What `--upstream` alone gives. Every caller is then this one tenant.
+NO_SETTINGS = (
+    TenantSettings()
+    .resolve(DEFAULT_TENANT, on_context_overflow=ContextOverflow.REJECT, mode=Mode.ENFORCE)
+    .policy,
 )
 
 TOKENIZE_SECONDS_PER_TOKEN = 3e-6  # vLLM's own, before its scheduler sees a request
@@ -59,6 +68,7 @@ class Report:
     results: list[Result]
     preemptions: int
     prompt_tokens_by_replica: list[int]
+    conversation_seconds: list[float]  # from the first turn of each to its end
 
 
 @dataclass(eq=False, slots=True)
@@ -95,7 +105,7 @@ def _pool_spec(setup: Setup) -> PoolSpec:
             labels["block_size"] = "16"
     listing = Listing(("model",), (), None, config.max_model_len, protected=False)
     facts = Facts(listing, None, Scrape({0: Reading()}, labels, labels_engines=True))
-    return PoolSpec(facts.capacity().tokens, facts.block_size, None, facts.prefix_caching)
+    return facts.pool_spec(None, None, Limits().fallback_max_num_seqs)
 
 
 class _Simulation:
@@ -110,6 +120,8 @@ class _Simulation:
         self._attempts: dict[object, _Attempt] = {}
         self._results: list[Result] = []
         self._num_conversations = 0
+        self._began_at: dict[int, float] = {}  # by the id of each conversation
+        self._durations: list[float] = []
         self._jobs: deque[Conversation] = deque()  # that wait for a worker
         self._poll_at: float | None = None
         self._jitter = random.Random(0)
@@ -130,9 +142,11 @@ class _Simulation:
         self._clock.run_until(lambda: not self._num_conversations)
         stats = [replica.engine.stats() for replica in self._replicas.values()]
         preemptions = sum(each.preemptions_total for each in stats)
-        return Report(self._results, preemptions, [each.prompt_tokens_total for each in stats])
+        prompt_tokens = [each.prompt_tokens_total for each in stats]
+        return Report(self._results, preemptions, prompt_tokens, self._durations)
 
     def _begin(self, conversation: Conversation, seconds: float) -> None:
+        self._began_at[id(conversation)] = self._clock.now + seconds
         system = _tokens(conversation.system) if conversation.system else _DEFAULT_SYSTEM
         self._clock.after(seconds, partial(self._begin_turn, conversation, 0, system))
 
@@ -145,7 +159,8 @@ class _Simulation:
         now, size = self._clock.now, len(prompt) // TOKEN_BYTES
         room = self._setup.engine.max_model_len - size
         limit = min(conversation.turns[turn].max_tokens or room, room)
-        request = Request(conversation.tenant, "model", [prompt], limit, stream=self._setup.stream)
+        tenant = DEFAULT_TENANT if self._setup.tenants == NO_SETTINGS else conversation.tenant
+        request = Request(tenant, "model", [prompt], limit, stream=self._setup.stream)
         result = Result(
             conversation.label or conversation.tenant, now, size=size, prompt_tokens=size
         )
@@ -234,6 +249,7 @@ class _Simulation:
             self._clock.after(turns[attempt.turn].pause_seconds, begin)
         elif not result.retried:
             self._num_conversations -= 1
+            self._durations.append(result.ended - self._began_at[id(attempt.conversation)])
             if attempt.conversation.closed_loop and self._jobs:
                 self._begin(self._jobs.popleft(), self._setup.network_seconds)
 
@@ -257,4 +273,11 @@ class _Simulation:
         reading = self._replicas[name].reading(self._setup.network_seconds)
         gate.observe(name, reading, self._clock.now)
         self._poll()
-        self._clock.after(gate.scrape_interval_seconds(name), partial(self._scrape, gate, name))
+        self._await_scrape(gate, name, 0)
+
+    def _await_scrape(self, gate: Admission, name: str, num_ticks: int) -> None:
+        """As in the server, the interval is asked for again at each tick."""
+        if num_ticks * TICK_SECONDS >= gate.scrape_interval_seconds(name):
+            self._scrape(gate, name)
+        else:
+            self._clock.after(TICK_SECONDS, partial(self._await_scrape, gate, name, num_ticks + 1))

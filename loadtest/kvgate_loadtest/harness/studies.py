@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 from statistics import median
 from unittest.mock import patch
 
@@ -23,6 +24,13 @@ from kvgate_loadtest.sim.engine import EngineConfig
 from kvgate_loadtest.workloads import WORKLOADS, Conversation, Sizes, Span, Turn, build
 
 Rows = Iterator[tuple[str, ...]]
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    seeds: range
+    cases: range  # the seeds of the search's cases
+    recording: Path | None  # of agent conversations
 
 
 def _latency(name: str, seconds: list[float | None]) -> str:
@@ -58,30 +66,32 @@ def _measure(workload: str, setup: Setup, seeds: range) -> str:
     return describe(workload, [simulate(build(workload, seed=seed), setup) for seed in seeds])
 
 
-def workloads(seeds: range) -> Rows:
+def workloads(options: Options) -> Rows:
     """Each workload on an engine like the rig's."""
+    seeds = options.seeds
     yield "Workload", "Engine alone", "With kvgate"
     for name in WORKLOADS:
         setup = Setup(LONG_WINDOW) if name == "long_prompts" else Setup()
         yield name, *(_measure(name, each, seeds) for each in (replace(setup, tenants=None), setup))
 
 
-def _no_growth(ledger: Ledger, ticket: Ticket, match: Match, _: object) -> Peak:
-    return Peak(*[ledger.reserved_tokens + ledger.new_tokens(ticket, match)] * 2)
+def _no_growth(ledger: Ledger, ticket: Ticket, match: Match, *_: object) -> Peak:
+    return Peak(*[ledger.room + ledger.new_room(ticket, match)] * 2)
 
 
-def _full_growth(ledger: Ledger, ticket: Ticket, match: Match, _: object) -> Peak:
-    return Peak(*[ledger.worst_case_tokens(ticket, match)] * 2)
+def _full_growth(ledger: Ledger, ticket: Ticket, match: Match, *_: object) -> Peak:
+    return Peak(*[ledger.worst_case_room(ticket, match)] * 2)
 
 
-def ablation(seeds: range) -> Rows:
+def ablation(options: Options) -> Rows:
     """Each mechanism turned off, on the workload that needs it."""
+    seeds = options.seeds
     changes: list[tuple[str, str, AbstractContextManager[object]]] = [
-        ("Forecast (prompts only)", "reasoning", patch.object(Ledger, "peak_tokens", _no_growth)),
+        ("Forecast (prompts only)", "reasoning", patch.object(Ledger, "peak", _no_growth)),
         (
             "Forecast (whole limits)",
             "overload",
-            patch.object(Ledger, "peak_tokens", _full_growth),
+            patch.object(Ledger, "peak", _full_growth),
         ),
         (
             "Prefill pacing",
@@ -89,7 +99,7 @@ def ablation(seeds: range) -> Rows:
             patch.object(EngineState, "_has_enough_prefill", lambda *_: False),
         ),
         ("Interactive room", "neighbour", patch.object(InteractiveRoom, "share", lambda *_: 0)),
-        ("Prefix order", "documents", patch.object(TenantQueue, "warmest", lambda _: [])),
+        ("Prefix order", "documents", patch.object(TenantQueue, "most_cached", lambda _: [])),
         ("Seats", "agents", patch.object(Returns, "hold_seconds", lambda *_: 0)),
         ("Early refusal", "overload", patch.object(WaitEstimate, "wait_seconds", lambda *_: 0)),
     ]
@@ -102,8 +112,9 @@ def ablation(seeds: range) -> Rows:
         yield name, workload, *figures
 
 
-def sizes(seeds: range) -> Rows:
+def sizes(options: Options) -> Rows:
     """Other caches, speeds and block sizes, with the load scaled to keep the engine overloaded."""
+    seeds = options.seeds
     engines = {
         "16k cache": (EngineConfig(num_blocks=1025), 0.5),
         "256k cache": (EngineConfig(num_blocks=16_385), 3),
@@ -123,13 +134,14 @@ def sizes(seeds: range) -> Rows:
             yield name, workload, *figures
 
 
-def _throughput(results: list[Result]) -> float:
+def throughput(results: list[Result]) -> float:
     summary = summarise(results)
     return (summary.prompt_tokens + 2 * summary.output_tokens) / summary.seconds
 
 
-def harm(seeds: range) -> Rows:
+def harm(options: Options) -> Rows:
     """A large engine that needs no help: 2M tokens, 1,024 sequences, 8,192 batched tokens."""
+    seeds = options.seeds
     cases = {
         "light": ("light", Sizes(load=2)),
         "1,200 long answers": ("reasoning", Sizes(load=8)),
@@ -143,10 +155,10 @@ def harm(seeds: range) -> Rows:
         ratios: dict[bool, list[float]] = {True: [], False: []}
         for seed in seeds:
             traffic = build(workload, seed=seed, sizes=scale)
-            alone = _throughput(simulate(traffic, Setup(HUGE_CACHE, tenants=None)).results)
+            alone = throughput(simulate(traffic, Setup(HUGE_CACHE, tenants=None)).results)
             for stream, values in ratios.items():
                 values.append(
-                    _throughput(simulate(traffic, Setup(HUGE_CACHE, stream=stream)).results)
+                    throughput(simulate(traffic, Setup(HUGE_CACHE, stream=stream)).results)
                 )
                 values[-1] /= alone
         yield name, *(f"{median(values):.2f}" for values in ratios.values())
@@ -178,7 +190,7 @@ def service_ratio(heavy_prompts: str, light_prompts: str, seconds: float) -> flo
     return service["heavy"] / service["light"]
 
 
-def fairness(_: range) -> Rows:
+def fairness(_: Options) -> Rows:
     """Two backlogged tenants of weights 3 and 1, for two minutes."""
     yield "Weight 3 sends", "Weight 1 sends", "Service ratio"
     pairs = [(kind, "ordinary") for kind in PROMPTS] + [

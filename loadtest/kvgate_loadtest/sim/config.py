@@ -49,12 +49,14 @@ class EngineConfig:
     def cache_labels(self) -> dict[str, str]:
         """Those of vllm:cache_config_info."""
         concurrency = self.num_blocks / self.max_blocks_per_request
+        state_block_size = self.block_size if self.prefix_caching else self.max_model_len
         labels = {
             "block_size": self.block_size,
             "cache_dtype": "auto",
             "enable_prefix_caching": self.prefix_caching,
             "kv_cache_max_concurrency": concurrency,
             "kv_cache_size_tokens": int(concurrency * self.max_model_len),
+            "mamba_block_size": state_block_size if self.layout.num_state_layers else None,
             "num_gpu_blocks": self.num_blocks,
             "sliding_window": None,
         }

@@ -1,4 +1,30 @@
-"""The admission core: synchronous and pure. Events and `now` go in, decisions come out."""
+"""The admission core: synchronous and pure. Events and `now` go in, decisions come out.
+
+`core.Admission` is the only door. It hands each event to the `Scheduler` of the request's model,
+which is the only thing that changes that model's queue and engines.
+
+A request arrives as a `Request` and is tracked as a `Ticket`. It waits in its tenant's queue, then
+holds room on one engine as a `Run`, and is released once. Each decision is one `Selection`:
+
+1. Order (`queue/`). The highest class goes first, then the tenant that has had the least, then that
+   tenant's request with a cached prefix, then its oldest. `fair_share` keeps the accounts.
+2. Place (`engine/group`, `selection`). The engine with the request's prefix is tried first, then
+   the least full.
+3. Check (`engine/state`). The engine needs a free sequence slot, little prefill ahead, and room in
+   its cache until the request is likely to end.
+
+A selection only reads. The scheduler then applies what it found.
+
+An engine's cache is known in three layers. The `ledger` counts the blocks of our own requests, and
+mirrors the prefix cache. The `footprint` turns those tokens into room, which differs for models
+with sliding windows or recurrent state. The `correction` is whatever vLLM's gauge still shows more,
+or less. *Room* is always measured in tokens of the engine's capacity, so room / capacity is the
+share of its blocks.
+
+When a queue is longer than its tenant will wait, `wait_estimate` refuses newcomers at once. A
+patient tenant's are let in, and `patience` lets fresh requests pass the late ones.
+docs/admission.md has the policy with its figures.
+"""
 
 from kvgate.admission.core import Admission
 from kvgate.admission.messages import (
@@ -13,6 +39,7 @@ from kvgate.admission.messages import (
     Reading,
     Refuse,
     Request,
+    Sizing,
     Start,
     TenantPolicy,
     TenantStatus,
@@ -32,6 +59,7 @@ __all__ = [
     "Reading",
     "Refuse",
     "Request",
+    "Sizing",
     "Start",
     "TenantPolicy",
     "TenantStatus",

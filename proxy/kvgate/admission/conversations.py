@@ -54,4 +54,4 @@ class Seat:
     returns: Returns
     released_at: float
     num_prompt_tokens: int
-    num_tokens: int  # that only this conversation uses
+    room: float  # that only this conversation uses

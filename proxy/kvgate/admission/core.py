@@ -17,6 +17,8 @@ from kvgate.admission.messages import (
     TenantPolicy,
     Usage,
 )
+from kvgate.admission.queue.waiting import FORGET_SECONDS
+from kvgate.admission.ranking import Ranking
 from kvgate.admission.scheduler import Scheduler
 
 BUSY_SCRAPE_SECONDS = 0.2
@@ -35,66 +37,76 @@ class Admission:
     ) -> None:
         self.next_poll_at: float | None = None
         self._schedulers: dict[str, Scheduler] = {}
-        self._pools: dict[str, tuple[EngineState, Scheduler]] = {}
+        self._engines: dict[str, tuple[EngineState, Scheduler]] = {}
         self._policies: dict[str, TenantPolicy] = {}
+        self._removed: Ranking[str] = Ranking()  # by when their policies are forgotten
         self._running_sequences: Counter[str] = Counter()
         self._draining = False
         self._now = 0.0
         self.configure(tenants, limits or QueueLimits())
 
     def configure(self, tenants: Iterable[TenantPolicy], limits: QueueLimits) -> None:
-        """A removed tenant's policy is kept, for its requests that are under way."""
+        """A removed tenant's policy is kept for a time, for its requests that are on their way."""
         policies = {policy.name: policy for policy in tenants}
+        for name, old in self._policies.items():
+            if name in policies:
+                self._removed.discard(name)
+            elif name not in self._removed:
+                self._removed.put(name, self._now + old.max_wait_seconds + FORGET_SECONDS)
         self._policies |= policies
         self._limits = limits
         self._has_interactive = any(p.priority is Priority.INTERACTIVE for p in policies.values())
         for scheduler in self._schedulers.values():
             scheduler.keeps_interactive_room = self._has_interactive
-            scheduler.configure(self._policies)
+            scheduler.waiting.configure(policies)
 
     def set_pool(self, model: str, pool: str, spec: PoolSpec) -> None:
-        """Add a pool, or change it. With another block size its old blocks mean nothing."""
+        """Add an engine, or change it. If its cache is another, what was known of it is dropped."""
         scheduler = self._scheduler(model)
-        old = scheduler.pools.get(pool)
-        blocks = (spec.block_size, spec.prefix_caching)
-        if old and (old.spec.block_size, old.spec.prefix_caching) == blocks:
-            old.spec = spec
-            return
-        self.remove_pool(pool)
-        scheduler.pools[pool] = EngineState(pool, spec)
-        self._pools[pool] = (scheduler.pools[pool], scheduler)
+        engine = scheduler.engines.by_name.get(pool)
+        if engine and _cache_kind(engine.spec) == _cache_kind(spec):
+            engine.spec, engine.capacity = spec, spec.capacity_tokens or 0
+        else:
+            self.remove_pool(pool)
+            engine = scheduler.engines.by_name[pool] = EngineState(pool, spec)
+            self._engines[pool] = (engine, scheduler)
+        scheduler.engines_changed()
 
     def remove_pool(self, pool: str) -> None:
-        if entry := self._pools.pop(pool, None):
-            del entry[1].pools[pool]
+        if entry := self._engines.pop(pool, None):
+            del entry[1].engines.by_name[pool]
+            entry[1].engines_changed()
 
     def set_available(self, pool: str, available: bool) -> None:
-        self._pools[pool][0].available = available
+        engine, scheduler = self._engines[pool]
+        engine.available = available
+        scheduler.engines_changed()
 
     def set_share(self, pool: str, fraction: float) -> None:
-        self._pools[pool][0].share = fraction
+        self._engines[pool][0].share = fraction
 
     def forget_cache(self, pool: str) -> None:
-        self._pools[pool][0].forget_cache()
+        self._engines[pool][0].forget_cache()
 
     def observe(self, pool: str, reading: Reading, now: float) -> None:
-        self._pools[pool][0].observe(reading, now)
+        self._engines[pool][0].observe(reading, now)
 
     def scrape_interval_seconds(self, pool: str) -> float:
         """A scrape costs vLLM some milliseconds, so it is frequent only when it matters."""
-        target, scheduler = self._pools[pool]
-        half_full = scheduler.waiting or target.is_half_full(self._now)
-        return BUSY_SCRAPE_SECONDS if half_full else CALM_SCRAPE_SECONDS
+        engine, scheduler = self._engines[pool]
+        is_busy = scheduler.waiting or engine.wants_readings
+        return BUSY_SCRAPE_SECONDS if is_busy else CALM_SCRAPE_SECONDS
 
     def check_room(self, tenant: str, model: str, num_bytes: int) -> None:
         """Refuse a request that a full queue would shed, before it costs a count."""
-        scheduler, policy = self._scheduler(model), self._policies[tenant]
-        queue = scheduler.queue(policy)
-        if queue and scheduler.waiting.overflow(self._limits, queue, num_bytes) is queue:
-            raise refusals.queue_full(policy, queue.estimate.wait_seconds(self._now))
+        waiting = self._scheduler(model).waiting
+        queue = waiting.queues.get(tenant)
+        if queue and waiting.would_shed(self._limits, queue, num_bytes):
+            raise refusals.queue_full(queue.profile.policy, queue.estimate.wait_seconds(self._now))
 
     def forecast_output_tokens(self, request: Request) -> int:
-        queue = self._scheduler(request.model).queue(self._policies[request.tenant])
+        waiting = self._scheduler(request.model).waiting
+        queue = waiting.queue_for(self._policies[request.tenant], self._now)
         return queue.profile.forecast_output_tokens(request)
 
     def submit(self, request: Request, now: float) -> None:
@@ -107,7 +119,11 @@ class Admission:
         self._now = now
         decisions: list[Decision] = []
         soonest = math.inf
+        while self._removed and self._removed.lowest_score < now:
+            del self._policies[self._removed.first]
+            self._removed.discard(self._removed.first)
         for scheduler in self._schedulers.values():
+            scheduler.waiting.forget_idle(now)
             decisions += scheduler.started.values()
             scheduler.started.clear()
             if not scheduler.waiting:
@@ -127,6 +143,7 @@ class Admission:
     def requeue(self, request: Request, now: float, *, busy: bool) -> None:
         """Put a started request back in front, after its replica failed or was `busy`."""
         self._scheduler(request.model).requeue(request, now, busy=busy)
+        self._release(request.tenant)
 
     def finish(self, request: Request, now: float, usage: Usage | None = None) -> Usage:
         """Release whatever the request holds, and give what to charge for it.
@@ -134,17 +151,28 @@ class Admission:
         `usage` is for a completed answer; without it the charge is an estimate. A request that is
         not running is charged nothing, so a second call is harmless.
         """
-        return self._scheduler(request.model).finish(request, now, usage)
+        charge = self._scheduler(request.model).finish(request, now, usage)
+        self._release(request.tenant)
+        return charge
 
     def drain(self) -> None:
         self._draining = True
 
     def status(self, now: float) -> list[ModelStatus]:
         schedulers = self._schedulers.values()
-        return [s.status(now) for s in schedulers if s.pools or s.waiting or s.running]
+        return [s.status(now) for s in schedulers if s.engines.by_name or s.waiting or s.running]
+
+    def _release(self, tenant: str) -> None:
+        """`max_concurrent` counts over all models, so an end on one frees the others' queues."""
+        for scheduler in self._schedulers.values():
+            scheduler.waiting.release(tenant)
 
     def _scheduler(self, model: str) -> Scheduler:
         if model not in self._schedulers:
             self._schedulers[model] = Scheduler(model, self._running_sequences)
             self._schedulers[model].keeps_interactive_room = self._has_interactive
         return self._schedulers[model]
+
+
+def _cache_kind(spec: PoolSpec) -> tuple[object, ...]:
+    return spec.block_size, spec.prefix_caching, spec.sizing, spec.room_per_token, spec.state_room

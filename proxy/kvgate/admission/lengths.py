@@ -6,6 +6,7 @@ running, aborted or cut-off answer counts for the part of a range that it has co
 """
 
 import math
+from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -43,7 +44,7 @@ class AnswerLengths:
         self._ends = np.zeros_like(_WIDTHS)
         self._end_chances = _PRIOR_ENDS
         self._log_odds = 0.0
-        self._hazard = np.zeros_like(_EDGES)  # cumulative, at each edge
+        self.hazard = np.zeros_like(_EDGES)  # cumulative, at each edge
         self._median_tokens = 0.0
         self._num_events = 0.0
         # Reports are folded in together, which keeps array work off the request path.
@@ -76,16 +77,11 @@ class AnswerLengths:
         self._ends = self._ends * kept + ends
         self._reached = np.maximum(self._reached * kept + reached, self._ends)
         self._end_chances = (self._ends + _PRIOR_ENDS) / (self._reached + 1)
-        self._hazard[1:] = -np.cumsum(np.log1p(-self._end_chances))
-        self._median_tokens = float(np.interp(math.log(2), self._hazard, _EDGES))
+        self.hazard[1:] = -np.cumsum(np.log1p(-self._end_chances))
+        self._median_tokens = float(np.interp(math.log(2), self.hazard, _EDGES))
 
     def typical_tokens(self, max_tokens: int) -> int:
         return min(max_tokens, math.ceil(self._median_tokens))
-
-    def survival(self, generated: Floats, horizons: Floats) -> Floats:
-        """The chance that answers this far along (a column) outlast each horizon (a row)."""
-        so_far = np.interp(generated, _EDGES, self._hazard)
-        return np.exp(so_far - np.interp(generated + horizons, _EDGES, self._hazard))
 
     def _take_reports(self) -> tuple[Floats, Floats]:
         """For each range: the answers that have reached it, and ended in it, since last time."""
@@ -108,3 +104,18 @@ class AnswerLengths:
             return False
         self._log_odds = 0.0
         return True
+
+
+def survival(tables: Sequence[AnswerLengths], generated: Floats, horizons: Floats) -> Floats:
+    """The chance that answers this far along (a column) outlast each horizon (a row, from 0).
+
+    Each answer has its own tenant's table. They are laid end to end and read in one call, so that
+    many tenants cost no more than one.
+    """
+    numbers = {table: number for number, table in enumerate(dict.fromkeys(tables))}
+    stride = 2 * _EDGES[-1]
+    edges = (stride * np.arange(len(numbers))[:, None] + _EDGES).ravel()
+    offsets = stride * np.array([numbers[table] for table in tables])[:, None]
+    lengths = offsets + np.minimum(generated + horizons, _EDGES[-1])
+    hazard = np.interp(lengths, edges, np.concatenate([table.hazard for table in numbers]))
+    return np.asarray(np.exp(hazard[:, :1] - hazard))

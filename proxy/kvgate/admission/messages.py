@@ -30,6 +30,7 @@ class TenantPolicy:
     standing_wait_seconds: float = 2.5
     max_concurrent: int | None = None  # sequences, over all models
     max_kv_share: float | None = None  # of one model's capacity
+    patient: bool = False  # past the standing wait, its requests are passed rather than refused
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,14 +41,26 @@ class QueueLimits:
     max_bytes: int = 1 << 30
 
 
+class Sizing(StrEnum):
+    """How far a cache's size in tokens can be trusted."""
+
+    EXACT = "exact"  # every token takes the same room
+    LEARNED = "learned"  # it is only a scale: what a request takes is fitted to vLLM's gauge
+    STATED = "stated"  # by the operator, and kept to even where the gauge shows more room
+
+
 @dataclass(frozen=True, slots=True)
 class PoolSpec:
     """One engine's KV cache."""
 
-    capacity_tokens: int | None  # None if unknown: then `max_num_seqs` must be given
+    capacity_tokens: int | None  # None if it is unknown, or the model keeps no cache
     block_size: int = 16
     max_num_seqs: int | None = None  # None to learn it
     prefix_caching: bool = True
+    sizing: Sizing = Sizing.EXACT
+    # First guesses for `LEARNED`, in tokens of the capacity.
+    room_per_token: float = 1.0
+    state_room: float = 0.0  # for each sequence
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +74,7 @@ class Reading:
     generation_tokens_total: float | None = None
     prompt_tokens_total: float | None = None
     round_trip_seconds: float = 0.0  # of the scrape
+    num_deferred: int | None = None  # of those waiting: for a LoRA slot or the like, not for room
 
 
 @dataclass(frozen=True, slots=True)
@@ -161,4 +175,4 @@ class ModelStatus:
     waiting_tokens: int  # prompt tokens in the queue
     predicted_wait_seconds: dict[Priority, float]
     pools: list[PoolStatus]
-    tenants: list[TenantStatus]
+    tenants: list[TenantStatus]  # those with requests

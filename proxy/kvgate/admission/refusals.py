@@ -58,6 +58,6 @@ def over_kv_share(num_tokens: int, share_tokens: int) -> Refusal:
 
 def _overloaded(outcome: Outcome, cause: str, policy: TenantPolicy, seconds: float) -> Refusal:
     message = f"The server is overloaded: {cause}. Try again after the time in Retry-After."
-    if policy.priority is Priority.STANDARD:
+    if policy.priority is Priority.STANDARD and not policy.patient:
         message += " For bulk work, use a tenant with `priority: batch`, which waits its turn."
     return Refusal(outcome, message, retry_after_seconds=max(1.0, seconds))

@@ -1,4 +1,4 @@
-"""One model's requests, from arrival to release. It alone changes the queue and the pools."""
+"""One model's requests, from arrival to release. It alone changes the queue and the engines."""
 
 import math
 from collections import Counter
@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import count
 
 from kvgate.admission import refusals
+from kvgate.admission.engine.group import Engines
 from kvgate.admission.engine.state import PROGRESS_SECONDS, EngineState
 from kvgate.admission.messages import (
     Decision,
@@ -25,44 +26,38 @@ from kvgate.admission.queue.tenant_queue import TenantQueue
 from kvgate.admission.queue.waiting import Waiting
 from kvgate.admission.selection import Choice, Selection
 from kvgate.admission.shadow import judge
-from kvgate.admission.ticket import OUTPUT_TOKEN_COST, Profile, Ticket
+from kvgate.admission.ticket import Ticket
 from kvgate.outcome import Refusal
+
+# Patience is for a queue that moves. With no replica at all, its callers are told this soon.
+OUTAGE_SECONDS = 20.0
+SOON_SECONDS = 0.001
 
 
 class Scheduler:
     def __init__(self, name: str, running_sequences: Counter[str]) -> None:
         self.name = name
-        self.pools: dict[str, EngineState] = {}
-        self.queues: dict[str, TenantQueue] = {}
+        self.engines = Engines()
         self.waiting = Waiting()
-        self.running: dict[
-            Request, EngineState
-        ] = {}  # a removed pool lives on here until it is empty
+        self.running: dict[Request, EngineState] = {}  # a removed engine lives on here until empty
         self.started: dict[Request, Start] = {}  # without queueing, and not yet reported
         self.keeps_interactive_room = False
         self.next_poll_at = math.inf
         self._running_sequences = running_sequences
-        self._reserve = InteractiveRoom()
+        self._interactive_room = InteractiveRoom()
         self._numbers = count()
         self._limit = Limit.NOTHING
+        self._outage_ends_waits_at = math.inf
+        self._has_untried_engines = False
 
-    @property
-    def capacity_tokens(self) -> int:
-        return sum(pool.capacity_tokens for pool in self.pools.values())
-
-    def queue(self, policy: TenantPolicy) -> TenantQueue:
-        if policy.name not in self.queues:
-            self.queues[policy.name] = TenantQueue(Profile(policy))
-        return self.queues[policy.name]
-
-    def configure(self, policies: dict[str, TenantPolicy]) -> None:
-        for name, queue in self.queues.items():
-            rank, queue.profile.policy = queue.rank, policies[name]
-            if queue.rank != rank:
-                self.waiting.shares.change_class(queue.profile)
+    def engines_changed(self) -> None:
+        self.engines.refresh()
+        self.waiting.release_all()  # a share of the cache has changed with them
+        if self.engines.available:
+            self._outage_ends_waits_at = math.inf
 
     def submit(self, request: Request, policy: TenantPolicy, now: float) -> None:
-        queue = self.queue(policy)
+        queue = self.waiting.queue_for(policy, now)
         asked = math.inf if request.max_wait_seconds is None else request.max_wait_seconds
         deadline = now + min(policy.max_wait_seconds, asked)
         sizes = request.num_prompt_tokens, queue.profile.forecast_output_tokens(request)
@@ -70,146 +65,182 @@ class Scheduler:
         if not request.shadow:
             self._check_size(ticket)
         selection = self._selection(now)
-        for pool, match in selection.look_up(ticket).items():
-            ticket.seat = pool.seats.resume(match.nodes, policy.name, ticket.num_prompt_tokens, now)
-            if ticket.seat:
+        found = selection.look_up(ticket)
+        ticket.num_cached_tokens = found.cached_tokens
+        for engine, match in found.matches.items():
+            if seat := engine.seats.resume(match.nodes, policy.name, sizes[0], now):
+                ticket.seat = found.seat = seat
                 break
         if queue and not request.shadow:
             self._check_wait(ticket, queue, now)
         if policy.priority is Priority.INTERACTIVE:
-            self._reserve.arrived(ticket.num_prompt_tokens + ticket.num_output_tokens, now)
+            self._interactive_room.arrived(self._room(sum(sizes), request), now)
+        if not queue:
+            self.waiting.shares.enter(queue)
+        if request.shadow and found.matches:
+            choice, wait, refusal = judge(ticket, selection)
+            start = self._start_unqueued(choice, selection)
+            self.started[request] = replace(start, would_wait_seconds=wait, would_refuse=refusal)
         # With nobody to overtake, the queue's bookkeeping would be most of the cost.
-        if not self.waiting and not request.shadow and (choice := selection.place(ticket)):
-            self.waiting.join(queue)
-            self.started[request] = self._start(choice, now)
+        elif not (queue or self.waiting.shares) and (placed := selection.place(ticket)):
+            self.started[request] = self._start_unqueued(placed, selection)
         else:
-            self.waiting.add(ticket, queue, now)
+            self.waiting.add(ticket, now)
 
     def poll(self, limits: QueueLimits, now: float) -> list[Decision]:
-        decisions: list[Decision] = []
+        starts: list[Decision] = []
         while self.waiting and (start := self._start_next(now)):
-            decisions.append(start)
+            starts.append(start)
+        refused = self._end_waits_in_outage(now)
         while self.waiting and (ticket := self.waiting.most_urgent).deadline <= now:
-            decisions.append(self._refuse(ticket, self._timeout(ticket, now), now))
-        while queue := self.waiting.overflow(limits, None):
+            refused.append(self._refuse(ticket, self._timeout(ticket, now), now))
+        while queue := self.waiting.overflow(limits):
             refusal = refusals.queue_full(queue.profile.policy, queue.estimate.wait_seconds(now))
-            decisions.append(self._refuse(queue.newest, refusal, now))
-        self._plan_poll(now, blocker_left=any(isinstance(d, Refuse) for d in decisions))
-        return decisions
+            refused.append(self._refuse(queue.newest, refusal, now))
+        self._plan_poll(now, at_once=bool(refused) or self._has_untried_engines)
+        return starts + refused
 
     def refuse_all(self, refusal: Refusal, now: float) -> list[Decision]:
         self.next_poll_at = math.inf
-        tickets = [ticket for ticket, _ in self.waiting.tickets.values()]
-        return [self._refuse(ticket, refusal, now) for ticket in tickets]
+        return [self._refuse(ticket, refusal, now) for ticket in [*self.waiting.tickets.values()]]
 
     def first_output(self, request: Request, now: float) -> None:
-        if pool := self.running.get(request):
-            pool.prefill.done(pool.ledger.runs[request], now)
+        if engine := self.running.get(request):
+            engine.first_output(engine.ledger.runs[request], now)
 
     def requeue(self, request: Request, now: float, *, busy: bool) -> None:
-        if (pool := self.running.get(request)) is None:
+        if (engine := self.running.get(request)) is None:
             return
-        run = pool.ledger.runs[request]
-        ticket = run.ticket
-        self._stop(request, now, None)
-        self.waiting.shares.charge(ticket.profile, -ticket.num_uncached_tokens)
+        run = engine.ledger.runs[request]
+        self._stop(request, now, None, refund_prompt=True)
         if busy:
-            pool.rest(now)
+            engine.rest(now)
         else:  # the time lost on a failed replica was not spent in our queue
-            ticket.deadline += now - run.started_at
+            run.ticket.deadline += now - run.started_at
         request.num_events = 0
-        self.waiting.add(ticket, self.queues[request.tenant], now, front=True)
+        self.waiting.add(run.ticket, now, front=True)
 
     def finish(self, request: Request, now: float, usage: Usage | None) -> Usage:
         if request in self.running:
             return self._stop(request, now, usage)
-        if entry := self.waiting.tickets.get(request):
-            self._dequeue(entry[0], now, served=False)
+        if ticket := self.waiting.tickets.get(request):
+            self._dequeue(ticket, now, served=False)
         return Usage(0, 0, 0)
 
     def status(self, now: float) -> ModelStatus:
-        waits = [(queue.rank, queue.estimate.wait_seconds(now)) for queue in self.waiting.queues]
-        num_running = Counter(request.tenant for request in self.running)
+        queues = self.waiting.backlogged
+        waits = [(queue.rank, queue.estimate.wait_seconds(now)) for queue in queues]
+        names = [queue.profile.policy.name for queue in queues] + [r.tenant for r in self.running]
+        active = {name: self.waiting.queues[name] for name in names}
         return ModelStatus(
             name=self.name,
             limit=self._limit if self.waiting else Limit.NOTHING,
-            waiting_tokens=sum(queue.num_prompt_tokens for queue in self.waiting.queues),
+            waiting_tokens=sum(queue.num_prompt_tokens for queue in queues),
             predicted_wait_seconds={
                 priority: max((wait for rank, wait in waits if rank <= priority.rank), default=0.0)
                 for priority in Priority
             },
-            pools=[pool.status(now) for pool in self.pools.values()],
-            tenants=[
-                TenantStatus(t, len(queue), num_running[t]) for t, queue in self.queues.items()
-            ],
+            pools=[engine.status(now) for engine in self.engines.by_name.values()],
+            tenants=[TenantStatus(name, len(q), q.num_running) for name, q in active.items()],
         )
+
+    def _room(self, num_tokens: int, request: Request) -> float:
+        """Replicas of one model have one layout, so any of them can say."""
+        engine = next(iter(self.engines.by_name.values()), None)
+        return engine.ledger.footprint.room(num_tokens, len(request.prompts)) if engine else 0.0
 
     def _check_size(self, ticket: Ticket) -> None:
         request, policy = ticket.request, ticket.profile.policy
         if policy.max_concurrent and request.num_sequences > policy.max_concurrent:
             raise refusals.too_many_sequences(request.num_sequences, policy.max_concurrent)
-        if policy.max_kv_share and self.capacity_tokens:
-            share_tokens = int(policy.max_kv_share * self.capacity_tokens)
+        if policy.max_kv_share and self.engines.capacity:
+            share = int(policy.max_kv_share * self.engines.capacity)
             needed = ticket.num_prompt_tokens + ticket.num_output_tokens * request.forced_output
-            if needed > share_tokens:
-                raise refusals.over_kv_share(needed, share_tokens)
+            # This refusal is final, so a fitted footprint may only speak in the request's favour.
+            if min(needed, self._room(needed, request)) > share:
+                raise refusals.over_kv_share(needed, share)
 
     def _check_wait(self, ticket: Ticket, queue: TenantQueue, now: float) -> None:
-        allowed = queue.estimate.allowed_seconds(ticket.profile.policy, now)
-        if allowed is None:
-            return
-        allowed, wait = min(allowed, ticket.deadline - now), queue.wait_seconds(ticket, now)
-        if wait > allowed:
+        policy = ticket.profile.policy
+        allowed = queue.estimate.allowed_seconds(policy, ticket.deadline - now, now)
+        if allowed is not None and (wait := queue.wait_seconds(ticket, now)) > allowed:
             self._drop_seat(ticket)
-            raise refusals.wait_too_long(ticket.profile.policy, wait, allowed)
+            raise refusals.wait_too_long(policy, wait, min(allowed, ticket.deadline - now))
 
     def _drop_seat(self, ticket: Ticket) -> None:
-        for pool in self.pools.values():
-            pool.seats.drop(ticket.seat)
-        ticket.seat = None
+        if ticket.seat:
+            for engine in self.engines.by_name.values():
+                engine.seats.drop(ticket.seat)
+            ticket.seat = None
 
     def _selection(self, now: float) -> Selection:
-        pools = [pool for pool in self.pools.values() if pool.available]
-        capacity = self.capacity_tokens
-        share = self._reserve.share(capacity, now) if self.keeps_interactive_room else 0.0
-        running = self._running_sequences
-        return Selection(self.waiting, self.queues, pools, capacity, running, share, now)
+        share = 0.0
+        if self.keeps_interactive_room:
+            share = self._interactive_room.share(self.engines.capacity, now)
+        return Selection(self.waiting, self.engines, self._running_sequences, share, now)
+
+    def _apply(self, selection: Selection) -> None:
+        """Keep what a pass has found."""
+        for ticket, found in selection.lookups.items():
+            ticket.num_cached_tokens = found.cached_tokens
+            if found.seat is None:
+                self._drop_seat(ticket)
+            if ticket.request in self.waiting.tickets:
+                self.waiting.queues[ticket.request.tenant].file(ticket)
+        for ticket in selection.awaiting_home:
+            if ticket.awaits_home_since is None:
+                ticket.awaits_home_since = selection.now
+        for engine, ticket, limit in selection.verdicts:
+            engine.decided(ticket, limit, selection.now)
+        for queue in selection.at_own_limit:
+            self.waiting.hold(queue)
 
     def _start_next(self, now: float) -> Start | None:
-        selection = self._selection(now)
-        if not selection.pools:
+        self._has_untried_engines = False
+        if not self.engines.available:
             self._limit = Limit.NO_REPLICA
             return None
-        for queue in self.waiting.queues:
-            if queue.newest.request.shadow and selection.look_up(queue.newest):
-                choice, wait, refusal = judge(queue.newest, selection)
-                start = self._start(choice, now)
-                return replace(start, would_wait_seconds=wait, would_refuse=refusal)
-        chosen = selection.choose()
-        self._limit = selection.limit
-        return None if chosen is None else self._start(chosen, now)
+        selection = self._selection(now)
+        choice = selection.choose()
+        if self.engines.is_large:  # these now give way to others, which the next pass will try
+            self._has_untried_engines = any(e.full_until <= now for e, *_ in selection.verdicts)
+        self._apply(selection)
+        self._limit = selection.limit if self.waiting.shares else Limit.TENANT
+        return self._start(choice, selection) if choice else None
 
-    def _start(self, choice: Choice, now: float) -> Start:
-        ticket, request = choice.ticket, choice.ticket.request
-        ticket.num_cached_tokens = choice.match.cached_tokens
+    def _start_unqueued(self, choice: Choice, selection: Selection) -> Start:
+        self._apply(selection)
+        return self._start(choice, selection)
+
+    def _start(self, choice: Choice, selection: Selection) -> Start:
+        ticket, request, engine = choice.ticket, choice.ticket.request, choice.engine
+        queue, now = self.waiting.queues[request.tenant], selection.now
+        is_list = len(request.prompts) > 1
+        match = engine.ledger.match(request, exact=True) if is_list else choice.match
+        ticket.num_cached_tokens = match.cached_tokens
         if now > ticket.arrived_at:  # answers may have ended meanwhile
             ticket.num_output_tokens = ticket.profile.forecast_output_tokens(request)
-        choice.pool.start(ticket, now)
-        self.running[request] = choice.pool
+        engine.start(ticket, now)
+        self.engines.started(ticket, engine)
+        self.running[request] = engine
         self._running_sequences[request.tenant] += request.num_sequences
-        self.waiting.shares.started(ticket, (queue.profile for queue in self.waiting.queues))
+        queue.num_running += 1
+        self.waiting.shares.started(queue, ticket, selection.max_lead)
         self._dequeue(ticket, now, served=True)
-        return Start(request, choice.pool.name, choice.match.cached_tokens)
+        return Start(request, engine.name, match.cached_tokens)
 
-    def _stop(self, request: Request, now: float, usage: Usage | None) -> Usage:
-        pool = self.running.pop(request)
+    def _stop(
+        self, request: Request, now: float, usage: Usage | None, *, refund_prompt: bool = False
+    ) -> Usage:
+        engine, queue = self.running.pop(request), self.waiting.queues[request.tenant]
         self.started.pop(request, None)
-        run = pool.ledger.runs[request]
-        ticket, output_tokens = run.ticket, pool.stop(run, now, usage)
+        run = engine.ledger.runs[request]
+        ticket, output_tokens = run.ticket, engine.stop(run, now, usage)
+        queue.num_running -= 1
         self._running_sequences[request.tenant] -= request.num_sequences
-        self.waiting.shares.charge(
-            ticket.profile, OUTPUT_TOKEN_COST * (output_tokens - ticket.num_output_tokens)
-        )
+        if not self._running_sequences[request.tenant]:
+            del self._running_sequences[request.tenant]
+        self.waiting.shares.stopped(queue, ticket, output_tokens, refund_prompt=refund_prompt)
         if usage is None:
             return Usage(ticket.num_prompt_tokens, output_tokens, ticket.num_cached_tokens)
         if usage.cached_tokens is None:
@@ -225,25 +256,36 @@ class Scheduler:
             selection = self._selection(now)
             for neighbour in neighbours:
                 selection.look_up(neighbour)
+            self._apply(selection)
 
     def _refuse(self, ticket: Ticket, refusal: Refusal, now: float) -> Refuse:
         self._dequeue(ticket, now, served=False)
         return Refuse(ticket.request, refusal)
 
+    def _end_waits_in_outage(self, now: float) -> list[Decision]:
+        if self.engines.available:
+            return []
+        self._outage_ends_waits_at = min(self._outage_ends_waits_at, now + OUTAGE_SECONDS)
+        if now < self._outage_ends_waits_at:
+            return []
+        self._outage_ends_waits_at = math.inf
+        patient = [t for t in self.waiting.tickets.values() if t.profile.policy.patient]
+        return [self._refuse(ticket, refusals.no_replica(), now) for ticket in patient]
+
     def _timeout(self, ticket: Ticket, now: float) -> Refusal:
         selection = self._selection(now)
-        if not selection.look_up(ticket):
+        if not selection.look_up(ticket).matches:
             return refusals.no_replica()
         waited = now - ticket.arrived_at
-        wait = self.queues[ticket.request.tenant].estimate.wait_seconds(now)
+        wait = self.waiting.queues[ticket.request.tenant].estimate.wait_seconds(now)
         if not selection.within_tenant_limits(ticket):
             return refusals.tenant_timeout(waited, wait)
         return refusals.queue_timeout(ticket.profile.policy, waited, wait)
 
-    def _plan_poll(self, now: float, *, blocker_left: bool) -> None:
+    def _plan_poll(self, now: float, *, at_once: bool) -> None:
         """Answers grow, seats lapse and requests age with no event, so a queue is polled."""
         self.next_poll_at = math.inf
         if self.waiting:
-            hungry = [at for pool in self.pools.values() if (at := pool.prefill_room_at(now)) > now]
-            soonest = min(now + PROGRESS_SECONDS, self.waiting.most_urgent.deadline, *hungry)
-            self.next_poll_at = now + 0.001 if blocker_left else max(soonest, now + 0.001)
+            ready = [e.full_until for e in self.engines.available if e.full_until > now]
+            soonest = min(now + PROGRESS_SECONDS, self.waiting.most_urgent.deadline, *ready)
+            self.next_poll_at = max(now + SOON_SECONDS, now if at_once else soonest)

@@ -1,28 +1,38 @@
 """Who is next, and where: one pass over the front of a model's queue.
 
 The order is class, then the least served tenant, then cached prefixes, then arrival. The first
-request that does not fit a pool blocks it for this pass, so that freed room gathers for it.
+request that does not fit an engine blocks it for this pass, so that freed room gathers for it.
+
+A pass changes neither the queue nor what an engine holds. It keeps what it finds on the way, and
+the scheduler applies that afterwards.
 """
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain, islice
 
+from kvgate.admission.conversations import Seat
+from kvgate.admission.engine.group import Engines
 from kvgate.admission.engine.prefix_tree import Match
 from kvgate.admission.engine.state import EngineState, KeptRoom
 from kvgate.admission.messages import Limit
 from kvgate.admission.queue.interactive_room import MIN_SHARE
 from kvgate.admission.queue.tenant_queue import TenantQueue
 from kvgate.admission.queue.waiting import Waiting
-from kvgate.admission.ticket import Profile, Ticket
+from kvgate.admission.ticket import Ticket
 
-# How far a tenant may run ahead of its fair share to use a cached prefix, as a share of a pool.
+# How far a tenant may run ahead of its fair share to use a cached prefix, as a share of a cache.
 CREDIT_SHARE = 0.125
+# Only this many of a class's least served tenants are searched for cached prefixes.
+LOOKAHEAD_TENANTS = 4
 # A prefix is worth overtaking for, or waiting for, if it saves this share of the prompt.
-WARM_SHARE = 0.25
-# A queue's oldest request is overtaken for at most this many refill times.
-PATIENCE_REFILLS = 4.0
+WORTHWHILE_SHARE = 0.25
+# A tenant's first request is overtaken for at most this many refill times.
+AGED_REFILLS = 4.0
+# The time to serve a queue in order is a rough figure, and too low a one would lose calls.
+COLD_TIME_MARGIN = 2.5
 # Recomputing a prefix elsewhere also delays others there, and evicts their prefixes.
 HOME_WAIT_RECOMPUTES = 3.0
 
@@ -30,13 +40,22 @@ HOME_WAIT_RECOMPUTES = 3.0
 @dataclass(slots=True)
 class Choice:
     ticket: Ticket
-    pool: EngineState
+    engine: EngineState
     match: Match
+
+
+@dataclass(slots=True)
+class Lookup:
+    """What the engines that were asked have of one prompt."""
+
+    matches: dict[EngineState, Match]
+    cached_tokens: int  # on the best
+    seat: Seat | None  # None also once its context is mostly gone: it then starts over as cold
 
 
 @dataclass(frozen=True, slots=True)
 class Blocker:
-    """The first request that did not fit a pool. A few of its own tenant's may still pass it."""
+    """The first request that did not fit an engine. A few of its own tenant's may still pass it."""
 
     ticket: Ticket
     passed_by_seated: bool = False  # it waits for their seats, so holding them helps nobody
@@ -57,15 +76,23 @@ class Blocker:
 @dataclass(slots=True)
 class Selection:
     waiting: Waiting
-    queues: dict[str, TenantQueue]
-    pools: list[EngineState]  # the available ones
-    capacity_tokens: int  # of all the model's pools
+    engines: Engines
     running_sequences: Counter[str]  # by tenant, over all models
     interactive_share: float
     now: float
+    # What the pass has found.
     limit: Limit = Limit.NOTHING
+    lookups: dict[Ticket, Lookup] = field(default_factory=dict)
+    verdicts: list[tuple[EngineState, Ticket, Limit]] = field(default_factory=list)
+    at_own_limit: dict[TenantQueue, None] = field(default_factory=dict)
+    awaiting_home: list[Ticket] = field(default_factory=list)
+    _by_floor: Ticket | None = None
     _blockers: dict[EngineState, Blocker] = field(default_factory=dict)
-    _matches: dict[Ticket, dict[EngineState, Match]] = field(default_factory=dict)
+    _least_full: dict[frozenset[str] | None, list[EngineState]] = field(default_factory=dict)
+
+    @property
+    def max_lead(self) -> float:
+        return CREDIT_SHARE * self.engines.available[0].usable_tokens
 
     def choose(self) -> Choice | None:
         for ticket, aged in self._candidates():
@@ -77,144 +104,171 @@ class Selection:
 
     def place(self, ticket: Ticket, *, aged: bool = False) -> Choice | None:
         if not self.within_tenant_limits(ticket):
-            self._note(Limit.TENANT)
             return None
-        matches = self.look_up(ticket)
-        pools, home = self.preferred(ticket)
+        matches = self.look_up(ticket).matches
+        engines, home = self.preferred(ticket)
         if home and not aged:
-            if ticket.leaves_home_at is None:
-                seconds = matches[home].cached_tokens / home.prefill.tokens_per_second
-                ticket.leaves_home_at = self.now + HOME_WAIT_RECOMPUTES * seconds
-            if self.now < ticket.leaves_home_at:
-                pools = [home]
-        for pool in pools:
-            blocker = self._blockers.get(pool)
+            self.awaiting_home.append(ticket)
+            since = self.now if ticket.awaits_home_since is None else ticket.awaits_home_since
+            seconds = matches[home].cached_tokens / home.prefill.tokens_per_second
+            if self.now - since < HOME_WAIT_RECOMPUTES * seconds:
+                engines = [home]
+        for engine in engines:
+            blocker = self._blockers.get(engine)
             if blocker is None or blocker.lets_pass(ticket):
-                kept_room = self.kept_room(ticket, pool, aged=aged)
-                limit = pool.limit(ticket, matches[pool], kept_room, self.now)
+                limit = self.check(ticket, engine, aged=aged)
                 if limit is Limit.NOTHING:
-                    return Choice(ticket, pool, matches[pool])
-                self._note(limit)
-                self._blockers[pool] = self._blocker(ticket, limit, aged)
+                    return Choice(ticket, engine, matches[engine])
+                self.limit = limit if self.limit is Limit.NOTHING else self.limit
+                self._blockers[engine] = self._blocker(ticket, limit, aged)
         return None
 
-    def look_up(self, ticket: Ticket) -> dict[EngineState, Match]:
-        """Match a ticket against each pool that can serve it, and file it by the result."""
-        if ticket not in self._matches:
-            request = ticket.request
-            matches = self._matches[ticket] = {}
-            ticket.num_cached_tokens = 0
-            for pool in self.pools:
-                if request.pools is None or pool.name in request.pools:
-                    match = matches[pool] = pool.ledger.match(request)
-                    ticket.num_cached_tokens = max(ticket.num_cached_tokens, match.cached_tokens)
-            if ticket.seat and 2 * ticket.num_cached_tokens < ticket.seat.num_prompt_tokens:
-                for pool in self.pools:  # its context is mostly gone, so it starts over as cold
-                    pool.seats.drop(ticket.seat)
-                ticket.seat = None
-            if entry := self.waiting.tickets.get(ticket.request):
-                entry[1].file(ticket)
-        return self._matches[ticket]
+    def check(self, ticket: Ticket, engine: EngineState, *, aged: bool) -> Limit:
+        engine.catch_up(self.now)  # depends on the time alone; engines that nobody asks skip it
+        match = self.look_up(ticket).matches[engine]
+        limit = engine.limit(ticket, match, self._kept_room(ticket, engine, aged), self.now)
+        self.verdicts.append((engine, ticket, limit))
+        return limit
+
+    def look_up(self, ticket: Ticket) -> Lookup:
+        if ticket not in self.lookups:
+            request, seat = ticket.request, ticket.seat
+            engines = chain(self._nearest(request.pools), self.engines.with_prefix(ticket))
+            matches = {engine: engine.ledger.match(request) for engine in dict.fromkeys(engines)}
+            cached = max((match.cached_tokens for match in matches.values()), default=0)
+            kept = seat is not None and 2 * cached >= seat.num_prompt_tokens
+            self.lookups[ticket] = Lookup(matches, cached, seat if kept else None)
+        return self.lookups[ticket]
 
     def preferred(self, ticket: Ticket) -> tuple[list[EngineState], EngineState | None]:
-        """The pools from best to worst, and its home: the one pool with its prefix, if any."""
-        matches = self.look_up(ticket)
+        """The engines from best to worst, and its home: the one with its prefix, if any."""
+        matches = self.look_up(ticket).matches
         if len(matches) <= 1:
             return list(matches), None
-        saving = {pool: m.cached_tokens - m.popular_tokens for pool, m in matches.items()}
+        saving = {engine: m.cached_tokens - m.popular_tokens for engine, m in matches.items()}
         own_tokens = ticket.num_prompt_tokens - max(m.popular_tokens for m in matches.values())
-        worthwhile = max(saving.values()) - WARM_SHARE * own_tokens
+        worthwhile = max(saving.values()) - WORTHWHILE_SHARE * own_tokens
 
-        def order(pool: EngineState) -> tuple[bool, float, float]:
-            load = pool.load(ticket, matches[pool], self.now)
-            return saving[pool] < worthwhile, load, pool.last_started_at
+        def order(engine: EngineState) -> tuple[bool, float, float]:
+            load = engine.load(ticket, matches[engine])
+            return saving[engine] < worthwhile, load, engine.last_started_at
 
-        pools = sorted(matches, key=order)
-        return pools, pools[0] if saving[pools[1]] < worthwhile else None
+        engines = sorted(matches, key=order)
+        return engines, engines[0] if saving[engines[1]] < worthwhile else None
 
     def within_tenant_limits(self, ticket: Ticket) -> bool:
         request, policy = ticket.request, ticket.profile.policy
         running = self.running_sequences[request.tenant]
         if running and running + request.num_sequences > (policy.max_concurrent or math.inf):
             return False
-        if policy.max_kv_share is None or not self.capacity_tokens:
+        if policy.max_kv_share is None or not self.engines.capacity:
             return True
-        held = sum(pool.ledger.tenant_tokens(request.tenant) for pool in self.pools)
-        shared = max((match.held_tokens for match in self.look_up(ticket).values()), default=0)
-        wanted = ticket.num_prompt_tokens - shared + ticket.num_output_tokens
-        return not held or held + wanted <= policy.max_kv_share * self.capacity_tokens
+        if not self.waiting.queues[request.tenant].num_running:
+            return True
+        held = sum(engine.ledger.tenant_room(request.tenant) for engine in self.engines.available)
+        answer_tokens = ticket.num_output_tokens // request.num_sequences
+        matches = self.look_up(ticket).matches.items()
+        wanted = min((e.ledger.new_room(ticket, m, answer_tokens) for e, m in matches), default=0)
+        return held + wanted <= policy.max_kv_share * self.engines.capacity
 
-    def kept_room(self, ticket: Ticket, pool: EngineState, *, aged: bool) -> KeptRoom:
-        share = self.interactive_share if ticket.rank > 0 else 0.0
-        if ticket.seat in pool.seats:
-            return KeptRoom()
-        if aged:
-            return KeptRoom(share, share > MIN_SHARE)
-        kept_room = KeptRoom(share, share > MIN_SHARE)
-        for tenant, num_tokens in pool.seats.tokens_by_tenant(self.now).items():
-            if self._yields_to(ticket, tenant):
-                kept_room.seated_tokens += num_tokens
-                kept_room.return_chances[tenant] = self.queues[tenant].profile.returns.seat_chance
-        return kept_room
+    def _nearest(self, allowed: frozenset[str] | None) -> list[EngineState]:
+        if allowed not in self._least_full:
+            self._least_full[allowed] = self.engines.least_full(allowed, self.now)
+        return self._least_full[allowed]
 
-    def _yields_to(self, ticket: Ticket, tenant: str) -> bool:
+    def _kept_room(self, ticket: Ticket, engine: EngineState, aged: bool) -> KeptRoom:
+        # Higher classes wait behind a floor's request, so it would keep room from them in vain.
+        share = self.interactive_share if ticket.rank and ticket is not self._by_floor else 0.0
+        kept = KeptRoom(share, keeps_slots=share > MIN_SHARE)
+        found = self.look_up(ticket)
+        if found.seat in engine.seats:
+            # Its room was kept for it. A turn that has grown much leaves room like any newcomer.
+            growth = ticket.num_prompt_tokens - found.cached_tokens
+            return KeptRoom() if growth <= MIN_SHARE * engine.usable_tokens else kept
+        if aged or self._is_short_of_time(self.waiting.queues[ticket.request.tenant]):
+            return kept
+        own, seated = self.waiting.queues[ticket.request.tenant], engine.seats.room_by_tenant
+        for tenant in dict.fromkeys(chain(seated, engine.ledger.seated_tenants())):
+            owner = self.waiting.queues.get(tenant)
+            if owner is not None and self._yields_to(own, owner):
+                kept.seated_room += seated.get(tenant, 0)
+                kept.return_chances[tenant] = owner.profile.returns.seat_chance
+        return kept
+
+    def _yields_to(self, queue: TenantQueue, owner: TenantQueue) -> bool:
         """Seats do not bind a higher class, nor a tenant that is owed service."""
-        owner = self.queues[tenant]
-        if owner.profile is ticket.profile:
-            return True
-        if owner.rank != ticket.rank:
-            return owner.rank < ticket.rank
-        return self._has_credit(owner, ticket.profile)
+        if owner.rank != queue.rank:
+            return owner.rank < queue.rank
+        return self.waiting.shares.lead(owner, queue) <= self.max_lead
 
     def _candidates(self) -> Iterator[tuple[Ticket, bool]]:
         """Tickets in the order to try them, each with whether it is aged."""
-        for group, by_floor in self.waiting.classes():
-            queues = [queue for queue in group if self.within_tenant_limits(queue.head)]
-            if not queues:
-                self._note(Limit.TENANT)
+        for ranking, by_floor in self.waiting.shares.classes():
+            others = self._servable(ranking)
+            if not (front := list(islice(others, LOOKAHEAD_TENANTS))):
                 continue
-            if by_floor or self._is_aged(queues[0]):
-                yield queues[0].head, True
+            self._by_floor = front[0].head if by_floor else None
+            if by_floor or self._is_aged(front[0]):
+                yield front[0].head, True
             if by_floor:
                 continue
-            for queue in queues:
-                if self._has_credit(queue, queues[0].profile):
+            for queue in front:
+                if self.waiting.shares.lead(queue, front[0]) <= self.max_lead:
                     yield from ((ticket, False) for ticket in self._overtakers(queue))
-            for queue in queues:
-                yield from ((ticket, False) for ticket in queue.oldest())
+            for queue in chain(front, others):
+                if self._goes_cheapest_first(queue):
+                    yield from ((ticket, False) for ticket in queue.cheapest())
+                    continue
+                yield from ((ticket, False) for ticket in queue.in_turn())
+
+    def _servable(self, queues: Iterable[TenantQueue]) -> Iterator[TenantQueue]:
+        for queue in queues:
+            if self.within_tenant_limits(queue.head):
+                yield queue
+            else:
+                self.at_own_limit[queue] = None
 
     def _overtakers(self, queue: TenantQueue) -> Iterator[Ticket]:
         head = queue.head
-        self.look_up(head)
-        for ticket in queue.warmest():
-            self.look_up(ticket)
-            # A prefix that the oldest request has too, such as a system prompt, earns nothing.
-            advantage = ticket.num_cached_tokens - head.num_cached_tokens
-            if ticket is head or ticket.seat or advantage >= WARM_SHARE * ticket.num_prompt_tokens:
+        # Requests that have waited about as long only change the order of the same work.
+        joined_by = (head.arrived_at + self.now) / 2 if self._is_short_of_time(queue) else self.now
+        for ticket in queue.most_cached():
+            if ticket.arrived_at > joined_by:
+                continue
+            found = self.look_up(ticket)
+            # A prefix that the first request has too, such as a system prompt, earns nothing.
+            advantage = found.cached_tokens - self.look_up(head).cached_tokens
+            worthwhile = advantage >= WORTHWHILE_SHARE * ticket.num_prompt_tokens
+            if ticket is head or found.seat or worthwhile:
                 yield ticket
+
+    def _goes_cheapest_first(self, queue: TenantQueue) -> bool:
+        """Behind conversations, a whole context waits long for room. A chat need not wait too."""
+        has_conversations = queue.profile.policy.patient and queue.profile.returns.seat_chance > 0
+        return has_conversations and not (queue.is_passing or self._is_short_of_time(queue))
 
     def _is_aged(self, queue: TenantQueue) -> bool:
         head, policy = queue.head, queue.profile.policy
-        patience = policy.standing_wait_seconds / 2
-        if refill_seconds := self.pools[0].refill_seconds:
-            patience = min(patience, PATIENCE_REFILLS * refill_seconds)
+        seconds = (policy.max_wait_seconds if policy.patient else policy.standing_wait_seconds) / 2
+        if refill_seconds := self.engines.available[0].refill_seconds:
+            seconds = min(seconds, AGED_REFILLS * refill_seconds)
         late = self.now >= head.deadline - (head.deadline - head.arrived_at) / 4
-        return late or self.now - queue.head_since >= patience
+        return late or self.now - queue.head_since >= seconds
 
-    def _has_credit(self, queue: TenantQueue, least: Profile) -> bool:
-        service = self.waiting.shares.service
-        lead = (service[queue.profile] - service[least]) * queue.profile.policy.weight
-        return lead <= CREDIT_SHARE * self.pools[0].capacity_tokens
+    def _is_short_of_time(self, queue: TenantQueue) -> bool:
+        """Whether conversations under way would keep a patient queue past its deadlines."""
+        if not (queue and queue.profile.policy.patient):
+            return False
+        engines, head = self.engines.available, queue.head
+        answer_tokens = head.profile.lengths.typical_tokens(head.request.max_tokens)
+        seconds = engines[0].cold_seconds(len(queue), queue.num_prompt_tokens, answer_tokens)
+        return self.now + COLD_TIME_MARGIN * seconds / len(engines) >= head.deadline
 
     def _blocker(self, ticket: Ticket, limit: Limit, aged: bool) -> Blocker:
         waited = self.now - ticket.arrived_at
-        patient = not aged and waited < ticket.profile.policy.standing_wait_seconds
-        return Blocker(ticket, limit is Limit.CONVERSATIONS, patient and limit is Limit.KV_CACHE)
+        can_wait = not aged and waited < ticket.profile.policy.standing_wait_seconds
+        return Blocker(ticket, limit is Limit.CONVERSATIONS, can_wait and limit is Limit.KV_CACHE)
 
     def _is_over(self, ticket: Ticket) -> bool:
-        blockers = self._blockers.values()
-        return len(blockers) == len(self.pools) and all(b.is_final_for(ticket) for b in blockers)
-
-    def _note(self, limit: Limit) -> None:
-        if self.limit in (Limit.NOTHING, Limit.TENANT):
-            self.limit = limit
+        blockers = map(self._blockers.get, self._nearest(None))
+        return all(blocker and blocker.is_final_for(ticket) for blocker in blockers)

@@ -10,15 +10,15 @@ from kvgate.outcome import Refusal
 def judge(ticket: Ticket, selection: Selection) -> tuple[Choice, float, Refusal | None]:
     """Where it starts, how long it would have waited, and how it would have been refused."""
     request, policy, now = ticket.request, ticket.profile.policy, selection.now
-    pool = selection.preferred(ticket)[0][0]
-    match = selection.look_up(ticket)[pool]
-    limit = pool.limit(ticket, match, selection.kept_room(ticket, pool, aged=False), now)
+    engine = selection.preferred(ticket)[0][0]
+    match = selection.look_up(ticket).matches[engine]
+    limit = selection.check(ticket, engine, aged=False)
     wait = 0.0
     if limit is not Limit.NOTHING or not selection.within_tenant_limits(ticket):
         # What would be our queue is inside vLLM. The whole cache turns over in one answer's time.
-        answer_seconds = ticket.num_output_tokens / request.num_sequences * pool.seconds_per_token
-        turnovers = max(pool.load(ticket, match, now) - 1, 1 / (1 + pool.ledger.num_sequences))
-        wait = max(pool.prefill.backlog_seconds(now), turnovers * answer_seconds)
+        answer_seconds = ticket.num_output_tokens / request.num_sequences * engine.seconds_per_token
+        turnovers = max(engine.load(ticket, match) - 1, 1 / (1 + engine.ledger.num_sequences))
+        wait = max(engine.prefill.backlog_seconds(now), turnovers * answer_seconds)
     allowed = ticket.deadline - ticket.arrived_at
     refusal = refusals.wait_too_long(policy, wait, allowed) if wait > allowed else None
-    return Choice(ticket, pool, match), wait, refusal
+    return Choice(ticket, engine, match), wait, refusal

@@ -37,10 +37,11 @@ class Ticket:
     deadline: float
     num_prompt_tokens: int
     num_output_tokens: int  # forecast, over all sequences
-    num_cached_tokens: int = 0  # on the best pool, when last looked up
+    num_cached_tokens: int = 0  # on the best engine, when last looked up
     queued_work: int = 0  # as entered in its queue's backlog
     seat: Seat | None = None  # kept for it since its conversation's last turn
-    leaves_home_at: float | None = None  # when it stops waiting for the pool with its prefix
+    awaits_home_since: float | None = None  # its home is the one engine with its prefix
+    prefix_hashes: list[int] | None = None  # computed only for a large fleet
 
     @property
     def rank(self) -> int:

@@ -166,11 +166,8 @@ class Fleet:
         for replica, upstream in self.replicas.items():
             if (facts := replica.facts) is None:
                 continue
-            tokens, max_num_seqs = facts.capacity(upstream.kv_cache_tokens).tokens, None
-            if tokens is None:
-                max_num_seqs = self._settings.limits.fallback_max_num_seqs
-            max_num_seqs = upstream.max_num_seqs or max_num_seqs
-            spec = PoolSpec(tokens, facts.block_size, max_num_seqs, facts.prefix_caching)
+            fallback = self._settings.limits.fallback_max_num_seqs
+            spec = facts.pool_spec(upstream.kv_cache_tokens, upstream.max_num_seqs, fallback)
             for engine in replica.engines:
                 pools[engine.pool] = Pool(replica, engine, facts.model, spec, replica.up)
         return pools

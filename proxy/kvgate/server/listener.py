@@ -68,7 +68,7 @@ def admin_app(
 
     async def serve_metrics(_: web.Request) -> web.Response:
         headers = {"Content-Type": _METRICS_TYPE}
-        return web.Response(body=metrics.render(), headers=headers)
+        return web.Response(body=await metrics.render(), headers=headers)
 
     async def serve_status(_: web.Request) -> web.Response:
         return web.Response(body=status().to_json(), content_type="application/json")

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack
+from functools import partial
 from time import monotonic
 from types import TracebackType
 from typing import Any, Self
@@ -49,7 +50,9 @@ class Proxy:
         self._quotas = Quotas(self._store)
         self._dispatcher = Dispatcher(Admission())
         self._request_log = RequestLog(write_log)
-        self.metrics = Metrics(self.status)
+        self.metrics = Metrics(
+            partial(self.status, with_tenants=False), lambda: self._gateway.config.tenants
+        )
         self.fleet = Fleet(settings, self._session, self._dispatcher, self.spawn)
         self._gateway = Gateway(
             self._apply(Config(settings)),
@@ -133,10 +136,10 @@ class Proxy:
             exchange.interrupt(shutting_down())
         await self._until_idle(_LAST_WORDS_SECONDS, asyncio.Event())
 
-    def status(self) -> Status:
+    def status(self, *, with_tenants: bool = True) -> Status:
         now = monotonic()
         models = self._dispatcher.admission.status(now)
-        tenants = self._gateway.config.tenants.values()
+        tenants = self._gateway.config.tenants.values() if with_tenants else []
         return Status(
             ready=self.problem is None,
             problem=self.problem,

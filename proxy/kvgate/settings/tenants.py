@@ -35,6 +35,7 @@ class Tenant:
     weight: float = 1.0
     max_wait_seconds: float = _MAX_WAIT_SECONDS[Priority.STANDARD]
     standing_wait_seconds: float = _STANDING_WAIT_SECONDS
+    patient: bool = False  # a standard tenant that sets no waits
     requests_per_minute: int | None = None
     tokens_per_minute: int | None = None
     cached_token_weight: float = 1.0
@@ -56,6 +57,7 @@ class Tenant:
             standing_wait_seconds=self.standing_wait_seconds,
             max_concurrent=self.max_concurrent,
             max_kv_share=self.max_kv_share,
+            patient=self.patient,
         )
 
 
@@ -70,11 +72,12 @@ class TenantDefaults(Section):
 
     max_wait_seconds: Wait | None = None
     """The longest wait before a request starts, prefill not included.
-    By priority: 4, 20 or 540."""
+    4 for `interactive`, 540 for `batch`. For `standard`, 540, or 20 if the next is set."""
 
     standing_wait_seconds: Wait | None = None
     """The wait allowed once overload lasts, at most `max_wait_seconds`.
-    2.5, or `max_wait_seconds` for `batch`."""
+    2.5, or `max_wait_seconds` for `batch`. A `standard` tenant that sets neither wait
+    is not refused for this one: its fresh requests pass the late ones."""
 
     requests_per_minute: Count | None = None
     """The request quota."""
@@ -128,8 +131,10 @@ class TenantSettings(TenantDefaults):
 
     def resolve(self, name: str, *, on_context_overflow: ContextOverflow, mode: Mode) -> Tenant:
         max_wait = self.max_wait_seconds
+        sets_no_wait = max_wait is None and self.standing_wait_seconds is None
+        patient = sets_no_wait and self.priority is Priority.STANDARD
         if max_wait is None:
-            max_wait = _MAX_WAIT_SECONDS[self.priority]
+            max_wait = _MAX_WAIT_SECONDS[Priority.BATCH if patient else self.priority]
         standing_wait = self.standing_wait_seconds
         if standing_wait is None:
             standing_wait = max_wait if self.priority is Priority.BATCH else _STANDING_WAIT_SECONDS
@@ -139,6 +144,7 @@ class TenantSettings(TenantDefaults):
             weight=self.weight,
             max_wait_seconds=max_wait,
             standing_wait_seconds=min(standing_wait, max_wait),
+            patient=patient,
             requests_per_minute=self.requests_per_minute,
             tokens_per_minute=self.tokens_per_minute,
             cached_token_weight=self.cached_token_weight,

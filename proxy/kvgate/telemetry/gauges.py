@@ -1,6 +1,6 @@
 """Metrics that are read from a snapshot at each scrape, so they cannot drift from the state."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -9,11 +9,11 @@ from kvgate.telemetry.status import Status
 
 
 class Gauges(Collector):
-    def __init__(self, snapshot: Callable[[], Status]) -> None:
-        self._snapshot = snapshot
+    def __init__(self, status: Status) -> None:
+        self._status = status
 
     def collect(self) -> Iterator[Metric]:
-        status = self._snapshot()
+        status = self._status
         yield from _queues(status)
         yield from _caches(status)
         yield from _upstreams(status)
@@ -25,18 +25,11 @@ def _gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
 
 
 def _queues(status: Status) -> list[Metric]:
-    waiting = _gauge("requests_waiting", "Requests in the queue.", "tenant", "model")
-    running = _gauge("requests_running", "Requests inside vLLM.", "tenant", "model")
     wait = _gauge("predicted_wait_seconds", "Wait predicted for a newcomer.", "model", "priority")
     for model in status.models:
-        active = {tenant.name: tenant for tenant in model.admission.tenants}
-        for name in sorted(active.keys() | {tenant.name for tenant in status.tenants}):
-            tenant = active.get(name)
-            waiting.add_metric([name, model.name], tenant.num_waiting if tenant else 0)
-            running.add_metric([name, model.name], tenant.num_running if tenant else 0)
         for priority, seconds in model.admission.predicted_wait_seconds.items():
             wait.add_metric([model.name, priority.value], seconds)
-    return [waiting, running, wait]
+    return [wait]
 
 
 def _caches(status: Status) -> list[Metric]:

@@ -1,15 +1,15 @@
 """What a vLLM server reveals about itself, and where each fact came from."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from kvgate.admission.messages import PoolSpec, Sizing
 from kvgate.upstream.client import KeyRefused, UpstreamError, VllmClient
 from kvgate.upstream.metrics import Scrape
 
 _DEFAULT_BLOCK_SIZE = 16
-# vLLM rounds its token figure through the window, so the two never agree exactly.
-_AGREEMENT = 0.02
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +19,9 @@ class Capacity:
     tokens: int | None
     source: str
     warning: str | None = None
+    sizing: Sizing = Sizing.EXACT
+    room_per_token: float = 1.0
+    state_room: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +51,10 @@ class Facts:
 
     @property
     def block_size(self) -> int:
-        return _count(self.scrape.cache_config, "block_size") or _DEFAULT_BLOCK_SIZE
+        """With decode context parallelism, a block spans several GPUs and holds more tokens."""
+        labels = self.scrape.cache_config
+        size = _count(labels, "effective_attention_block_size") or _count(labels, "block_size")
+        return size or _DEFAULT_BLOCK_SIZE
 
     @property
     def prefix_caching(self) -> bool:
@@ -61,29 +67,51 @@ class Facts:
 
     def capacity(self, override: int | None = None) -> Capacity:
         if override is not None:
-            return Capacity(override, "the kv_cache_tokens setting")
-        reported = _count(self.scrape.cache_config, "kv_cache_size_tokens")
+            return Capacity(override, "the kv_cache_tokens setting", sizing=Sizing.STATED)
+        labels, size, window = self.scrape.cache_config, self.block_size, self.listing.window
+        reported = _count(labels, "kv_cache_size_tokens")
+        has_states = _count(labels, "mamba_block_size") is not None
         # Every engine's series repeats the sum over all engines.
-        num_blocks = (_count(self.scrape.cache_config, "num_gpu_blocks") or 0) // len(self.ranks)
-        in_blocks = num_blocks * self.block_size
+        num_blocks = (_count(labels, "num_gpu_blocks") or 0) // len(self.ranks)
         # V1 keeps one block back as a placeholder.
-        usable = in_blocks - self.block_size if self.scrape.labels_engines else in_blocks
+        usable = (num_blocks - self.scrape.labels_engines) * size
+        if num_blocks == 1:
+            return Capacity(None, "/metrics: an encoder model keeps no cache")
         if reported is None:
-            if usable > 0:
-                return Capacity(usable, "/metrics, num_gpu_blocks x block_size")
-            return Capacity(None, "not in /metrics", _UNKNOWN_CAPACITY)
+            if usable <= 0:
+                return Capacity(None, "not in /metrics", _UNKNOWN_CAPACITY)
+            # These labels say nothing of the layout, and with states their block size is too low.
+            # But vLLM does not start unless a request as long as the window fits.
+            source = "/metrics, num_gpu_blocks x block_size"
+            return Capacity(max(usable, window * has_states), source, sizing=Sizing.LEARNED)
         source = "/metrics, kv_cache_size_tokens"
         if usable <= 0:
-            return Capacity(reported, source)
-        if abs(reported - in_blocks) <= _AGREEMENT * in_blocks:
-            return Capacity(min(reported, usable), source)
-        return Capacity(reported, source, _HYBRID.format(in_blocks=in_blocks, reported=reported))
+            return Capacity(reported, source, sizing=Sizing.LEARNED)
+        # The figure is for requests as long as the window. It holds for all lengths only if such a
+        # request takes no blocks beyond those of its tokens.
+        if abs(reported - num_blocks / math.ceil(window / size) * window) <= 1:
+            return Capacity(usable, source)
+        per_token, state = reported / usable, 0.0
+        if has_states:  # then what it takes beyond them is its states
+            beyond = num_blocks * window / reported - math.ceil(window / size)
+            state = max(0.0, beyond * size * per_token / (1 + self.prefix_caching))
+        return Capacity(reported, source, None, Sizing.LEARNED, per_token, state)
+
+    def pool_spec(
+        self, kv_cache_tokens: int | None, max_num_seqs: int | None, fallback_max_num_seqs: int
+    ) -> PoolSpec:
+        """Each of its engines, for admission."""
+        cache = self.capacity(kv_cache_tokens)
+        cap = max_num_seqs or (fallback_max_num_seqs if cache.warning else None)
+        blocks = self.block_size, cap, self.prefix_caching
+        return PoolSpec(cache.tokens, *blocks, cache.sizing, cache.room_per_token, cache.state_room)
 
     def describe(self, kv_cache_tokens: int | None = None) -> list[tuple[str, str, str]]:
         """Each fact as (name, value, source)."""
         listing, config = self.listing, self.scrape.cache_config
         capacity = self.capacity(kv_cache_tokens)
         tokens = f"{capacity.tokens:,} tokens" if capacity.tokens else "unknown"
+        tokens = tokens if capacity.tokens or capacity.warning else "none"
         each = f" in each of {len(self.ranks)} engines" if len(self.ranks) > 1 else ""
         origin = "/metrics" if config else "assumed"
         facts = [
@@ -94,6 +122,8 @@ class Facts:
             ("block size", f"{self.block_size} tokens", origin),
             ("prefix caching", "on" if self.prefix_caching else "off", origin),
         ]
+        if capacity.sizing is Sizing.LEARNED:
+            facts.append(("room per request", "learned while serving", "/metrics, the usage gauge"))
         if listing.adapters:
             facts.append(("adapters", ", ".join(listing.adapters), "/v1/models"))
         return facts
@@ -102,11 +132,6 @@ class Facts:
 _UNKNOWN_CAPACITY = (
     "The size of the KV cache is unknown, so only the number of requests is limited. "
     "Start vLLM without --disable-log-stats, or set kv_cache_tokens for this upstream."
-)
-_HYBRID = (
-    "Blocks x block size is {in_blocks:,} tokens, but vLLM reports {reported:,}, as hybrid and "
-    "sliding-window models do. The reported figure is used. It can overstate the room for short "
-    "requests: set kv_cache_tokens for this upstream if vLLM preempts."
 )
 
 

@@ -14,8 +14,8 @@ from kvgate.admission.messages import Reading
 # lines, where a full parse would hold the event loop for milliseconds.
 _WANTED = re.compile(
     rb"\n(process_start_time_seconds|vllm:(?:(?:kv|gpu)_cache_usage_perc|cache_config_info"
-    rb"|num_requests_(?:running|waiting)|engine_sleep_state|(?:num_preemptions|generation_tokens"
-    rb"|prompt_tokens)_total))"
+    rb"|num_requests_(?:running|waiting|waiting_by_reason)|engine_sleep_state"
+    rb"|(?:num_preemptions|generation_tokens|prompt_tokens)_total))"
     rb"(\{.*\})?[ \t]+(\S+)"
 )
 _ENGINE = re.compile(rb'[{,] ?engine="(\d{1,6})"')
@@ -57,6 +57,8 @@ def parse_metrics(page: bytes, round_trip_seconds: float = 0.0) -> Scrape:
         if name == b"process_start_time_seconds":
             started_at = value
             continue
+        if name.endswith(b"_by_reason") and b'reason="deferred"' not in labels:
+            continue
         engine = _ENGINE.search(labels)
         labels_engines |= engine is not None
         engines.setdefault(int(engine[1]) if engine else 0, {})[name] = value
@@ -77,6 +79,7 @@ def _reading(series: dict[bytes, float], round_trip_seconds: float) -> Reading:
 
     usage = first(b"kv_cache_usage_perc", b"gpu_cache_usage_perc")
     running, waiting = first(b"num_requests_running"), first(b"num_requests_waiting")
+    deferred = first(b"num_requests_waiting_by_reason")
     return Reading(
         kv_usage=None if usage is None else min(usage, 1.0),
         num_running=None if running is None else int(running),
@@ -85,6 +88,7 @@ def _reading(series: dict[bytes, float], round_trip_seconds: float) -> Reading:
         generation_tokens_total=first(b"generation_tokens_total"),
         prompt_tokens_total=first(b"prompt_tokens_total"),
         round_trip_seconds=round_trip_seconds,
+        num_deferred=None if deferred is None else int(deferred),
     )
 
 

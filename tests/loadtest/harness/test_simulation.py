@@ -16,9 +16,9 @@ def run(workload, setup=None, **sizes):
 @pytest.mark.parametrize(
     ("workload", "figure", "on_the_rig"),
     [
-        ("overload", "good_tokens", 107_000),
-        ("documents", "seconds", 99),
-        ("agents", "seconds", 135),
+        ("overload", "good_tokens", 101_000),
+        ("closed", "seconds", 65),
+        ("agents", "seconds", 144),
     ],
 )
 def test_with_no_proxy_the_simulator_agrees_with_the_rig(workload, figure, on_the_rig):

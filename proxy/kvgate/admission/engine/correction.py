@@ -1,6 +1,7 @@
-"""What vLLM's metrics add to the ledger: others' load, headroom and the sequence cap."""
+"""What vLLM's metrics add to the ledger: others' load, the ledger's own error, and headroom."""
 
 import math
+from dataclasses import dataclass
 
 from kvgate.admission.messages import Reading
 
@@ -8,11 +9,17 @@ STALE_SECONDS = 5.0
 HEADROOM_PER_PREEMPTION = 0.005
 MAX_HEADROOM = 0.10
 CALM_SECONDS = 20.0
-# A level number of running requests means a cap only after this many steps: a long prefill also
-# keeps it level, but for few steps.
-CAP_EVIDENCE_STEPS = 64
-CAP_MEMORY_SECONDS = 30.0  # keeping under a cap hides it, so it is tested again
-CAP_MAX_KV_USAGE = 0.8
+
+
+@dataclass(slots=True)
+class Extremes:
+    """The gauges lag by a step, so they are compared with all that we had since the last scrape."""
+
+    most_room: float = 0.0
+    least_room: float = math.inf  # without the requests that vLLM may not have begun
+    most_sequences: int = 0
+    most_pending_sequences: int = 0
+    most_pending_tokens: int = 0
 
 
 class Correction:
@@ -20,17 +27,22 @@ class Correction:
         self.reading = Reading()
         self.read_at = -math.inf
         self.headroom = 0.0  # a share of the capacity
-        self.max_num_seqs: int | None = None
-        self._foreign_tokens = 0
+        self._foreign_room = 0.0
         self._foreign_waiting = 0
-        self._level_steps = 0.0
-        self._cap_seen_at = -math.inf
+        self._error_room = 0.0
+        self._ledger_room = 0.0  # when the error was measured
 
     def fresh(self, now: float) -> bool:
         return now - self.read_at <= STALE_SECONDS
 
-    def foreign_tokens(self, now: float) -> int:
-        return self._foreign_tokens if self.fresh(now) else 0
+    def foreign_room(self, now: float) -> float:
+        return self._foreign_room if self.fresh(now) else 0.0
+
+    def error_room(self, ledger_room: float, now: float) -> float:
+        """What our requests hold beyond the ledger, or short of it. It leaves when they do."""
+        if not (self._error_room and self.fresh(now)):
+            return 0.0
+        return self._error_room * min(1.0, ledger_room / self._ledger_room)
 
     def foreign_waiting(self, now: float) -> int:
         """Sequences in vLLM's queue that are not our newcomers: preempted, or someone else's."""
@@ -43,29 +55,21 @@ class Correction:
             return None
         return float(after - before)
 
-    def observe(
-        self, reading: Reading, now: float, foreign_tokens: int, num_pending: int, steps: float
-    ) -> None:
+    def observe(self, reading: Reading, now: float, capacity: int, ours: Extremes) -> None:
         self.headroom *= math.exp((self.read_at - now) / CALM_SECONDS)
         if preemptions := self.increase("preemptions_total", reading, now):
             self.headroom = min(MAX_HEADROOM, self.headroom + HEADROOM_PER_PREEMPTION * preemptions)
-        self._foreign_tokens = max(0, foreign_tokens)
-        self._foreign_waiting = max(0, (reading.num_waiting or 0) - num_pending)
-        self._learn_cap(reading, steps, now)
         self.reading, self.read_at = reading, now
-
-    def _learn_cap(self, reading: Reading, steps: float, now: float) -> None:
-        running, usage = reading.num_running, reading.kv_usage
-        if running is None or usage is None:
+        self._foreign_waiting = max(0, (reading.num_waiting or 0) - ours.most_pending_sequences)
+        self._foreign_room = self._error_room = 0.0
+        if reading.kv_usage is None:
             return
-        if running > (self.max_num_seqs or 0) or now - self._cap_seen_at > CAP_MEMORY_SECONDS:
-            self.max_num_seqs = None
-        # Sequences that have just finished are missing from the gauge for one step.
-        level = abs(running - (self.reading.num_running or 0)) <= 1 + running // 32
-        if not (running and level and reading.num_waiting and usage < CAP_MAX_KV_USAGE):
-            self._level_steps = 0.0
-            return
-        self._level_steps += steps
-        if self._level_steps >= CAP_EVIDENCE_STEPS:
-            self._cap_seen_at = now
-            self.max_num_seqs = max(running, self.reading.num_running or 0, self.max_num_seqs or 0)
+        observed, running = reading.kv_usage * capacity, reading.num_running
+        alone = running is not None and running <= ours.most_sequences and ours.most_room > 0
+        if observed > ours.most_room and not alone:
+            self._foreign_room = observed - ours.most_room
+        elif observed > ours.most_room:
+            self._error_room, self._ledger_room = observed - ours.most_room, ours.most_room
+        # A preempted request holds nothing for now, but will want its room back.
+        elif observed < ours.least_room and running and not self._foreign_waiting:
+            self._error_room, self._ledger_room = observed - ours.least_room, ours.least_room

@@ -12,74 +12,86 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvgate.admission.lengths import AnswerLengths, Floats
+from kvgate.admission.engine.footprint import Footprint
+from kvgate.admission.lengths import AnswerLengths, Floats, survival
 
 _HORIZONS: Floats = np.concatenate(([0.0], np.geomspace(4, 2**18, 44)))
 _PREVIOUS: Floats = np.concatenate(([-1.0], _HORIZONS[:-1]))
 
-# An overflow among short answers clears in a few steps; one among long answers stalls a stream for
-# seconds. So the margin, in standard deviations, grows with the horizon.
-SAFETY_SIGMAS: Floats = np.interp(_HORIZONS, (16, 256), (1.0, 2.5))
+SAFETY_SIGMAS = 2.5
+# Where a few requests fill the cache, their deviation is most of it. Leaving that much unused
+# would cost more than the preemptions that it prevents.
+MAX_MARGIN_SHARE = 0.15
 # A peak that a request is unlikely to see is no reason to hold it.
 MIN_SURVIVAL = 0.05
+
+# The rows of a curve, each with a value for every horizon. They add up over requests.
+_MEAN, _VARIANCE, _MOST, _RELEASED = range(4)
 
 
 @dataclass(frozen=True, slots=True)
 class Curve:
-    """One request's part of the forecast."""
+    """One request's part of the forecast: how its room will differ from what it holds now."""
 
     survival: Floats
-    mean: Floats
-    variance: Floats
-    freed_tokens: float  # what it held, and would free, when the curve was drawn
+    rows: Floats
 
 
 class Peak(NamedTuple):
-    running_tokens: float
-    with_seats_tokens: float  # with the seats that running conversations will leave
+    running: float
+    with_seats: float  # with the seats that running conversations will leave
 
 
-# tokens generated per sequence, output limit, sequences, tokens freed at its end, forced output
-Shape = tuple[float, int, int, float, bool]
+class Shape(NamedTuple):
+    """One request now. Lengths are those of each of its sequences."""
+
+    generated_tokens: float
+    max_tokens: int
+    forced_output: bool
+    num_sequences: int
+    freed_room: float  # if it ended now
+    own_tokens: float  # those that it shares with no request before it
+    tokens_to_block_end: float  # of the prompt's last block
 
 
-def draw_curves(lengths: AnswerLengths, shapes: list[Shape]) -> list[Curve]:
-    generated, limit, num_sequences, freed, forced = np.array(shapes, dtype=float).T[:, :, None]
+def draw_curves(
+    tables: list[AnswerLengths], shapes: list[Shape], footprint: Footprint
+) -> list[Curve]:
+    columns = np.array(shapes, dtype=float).T[:, :, None]
+    generated, limit, forced, num_sequences, freed, own, to_block_end = columns
     remaining = np.maximum(limit - generated, 0)
     # A limit between two horizons counts at the later one, so that no peak falls in a gap.
-    survival = np.maximum(lengths.survival(generated, _HORIZONS), forced) * (remaining > _PREVIOUS)
-    size = freed + num_sequences * np.minimum(_HORIZONS, remaining)
-    mean = survival * size
-    variance = mean * size * (1 - survival) / num_sequences
-    return list(map(Curve, survival, mean, variance, freed[:, 0].tolist()))
+    alive = np.maximum(survival(tables, generated, _HORIZONS), forced) * (remaining > _PREVIOUS)
+    more = np.minimum(_HORIZONS, remaining)
+    tails = footprint.tail(own + more, more > to_block_end)
+    size = freed + num_sequences * (footprint.per_token * more + tails - tails[:, :1])
+    mean = alive * size
+    variance = mean * size * (1 - alive) / num_sequences
+    rows = (mean - freed, variance, size * (alive > 0) - freed, freed * (1 - alive))
+    return list(map(Curve, alive, np.stack(rows, axis=1)))
 
 
 class Forecast:
     def __init__(self) -> None:
-        self._mean = np.zeros_like(_HORIZONS)
-        self._variance = np.zeros_like(_HORIZONS)
-        self._freed_tokens = 0.0
-        self._gone: dict[str, Floats] = {}  # by tenant: what it holds now, and will have released
+        self._rows = np.zeros((4, len(_HORIZONS)))
+        self._released: dict[str, Floats] = {}  # by tenant, for those whose turns keep seats
 
-    def add(self, tenant: str, curves: list[Curve], sign: int = 1) -> None:
-        freed = np.array([sign * curve.freed_tokens for curve in curves])
-        self._mean += sign * np.array([curve.mean for curve in curves]).sum(axis=0)
-        self._variance += sign * np.array([curve.variance for curve in curves]).sum(axis=0)
-        self._freed_tokens += freed.sum()
-        gone = freed @ (1 - np.array([curve.survival for curve in curves]))
-        self._gone[tenant] = self._gone.get(tenant, 0) + gone
+    def add(self, curves: list[Curve], seated_tenants: list[str | None], sign: int = 1) -> None:
+        self._rows += sign * np.add.reduce([curve.rows for curve in curves])
+        for curve, tenant in zip(curves, seated_tenants, strict=True):
+            if tenant is not None:
+                released = sign * curve.rows[_RELEASED]
+                self._released[tenant] = self._released.get(tenant, 0) + released
 
-    def remove(self, tenant: str, curve: Curve) -> None:
-        self.add(tenant, [curve], -1)
-
-    def peak_tokens(self, held_tokens: int, newcomer: Curve, kept: Mapping[str, float]) -> Peak:
-        """The peak while the newcomer runs. Shared blocks are in no curve, so they stay.
+    def peak(self, held: float, newcomer: Curve, kept: Mapping[str, float], capacity: int) -> Peak:
+        """The peak while the newcomer runs, which `held` includes. Shared blocks stay.
 
         `kept` is the share of each tenant's released blocks that will stay as seats.
         """
-        deviation = np.sqrt(np.abs(self._variance + newcomer.variance))
-        level = held_tokens - self._freed_tokens + self._mean + newcomer.mean
-        level += SAFETY_SIGMAS * deviation
-        seated = level + sum(share * self._gone.get(tenant, 0) for tenant, share in kept.items())
+        rows = self._rows + newcomer.rows
+        margin = SAFETY_SIGMAS * np.sqrt(np.abs(rows[_VARIANCE]))
+        change = rows[_MEAN] + np.minimum(margin, MAX_MARGIN_SHARE * capacity)
+        level = held + np.minimum(change, rows[_MOST])
+        seats = (kept[name] * room for name, room in self._released.items() if name in kept)
         alive = newcomer.survival >= MIN_SURVIVAL
-        return Peak(float(level[alive].max()), float(seated[alive].max()))
+        return Peak(float(level[alive].max()), float((level + sum(seats))[alive].max()))

@@ -1,4 +1,4 @@
-"""Feed, don't flood: how much prefill may be inside vLLM before the next request waits here.
+"""How much prefill may be inside vLLM before the next request waits here.
 
 A request in our queue can still be overtaken, grouped or refused; one in vLLM's cannot. So the
 window is as small as keeps the engine busy. It is a time, so it fits any engine's speed.
@@ -17,7 +17,9 @@ LONG_WINDOW_SECONDS = 0.5
 # arithmetic to spare for some prefill.
 HALF_FULL_STEPS = 0.5
 # While the window alone holds the queue, steps should be this much longer than decoding takes.
-FED_STEP_RATIO = 2.0
+BUSY_STEP_RATIO = 2.0
+# vLLM tokenizes a prompt on its CPU first, cached or not, so a long one has to leave sooner.
+TOKENIZE_SECONDS_PER_TOKEN = 3e-6
 
 
 class PrefillWindow:
@@ -28,26 +30,30 @@ class PrefillWindow:
         self._last_limit = Limit.NOTHING
         self._only_limit = False  # nothing else has held a request since the last scrape
 
-    def seconds(self, *, half_full: bool) -> float:
+    def seconds(self, num_prompt_tokens: int, *, half_full: bool) -> float:
+        """For a request with this prompt."""
         step = self._steps.seconds_per_token
         roomy = max(ROOMY_SECONDS, step, min(ROOMY_STEPS * step, LONG_WINDOW_SECONDS))
         base = HALF_FULL_STEPS * step if half_full else roomy
-        return base + self._latency_seconds + self._slack_seconds
+        on_its_way = self._latency_seconds + TOKENIZE_SECONDS_PER_TOKEN * num_prompt_tokens
+        return base + on_its_way + self._slack_seconds
 
     def decided(self, limit: Limit) -> None:
         self._last_limit = limit
         self._only_limit &= limit in (Limit.NOTHING, Limit.PREFILL)
 
-    def observe(self, reading: Reading, steps: float | None, seconds: float) -> None:
-        """A request takes the same way as a scrape. Other delays show as a hungry engine."""
+    def observe(
+        self, has_queue: bool, reading: Reading, steps: float | None, seconds: float
+    ) -> None:
+        """A request takes the same way as a scrape. Other delays show as an underused engine."""
         self._latency_seconds += 0.2 * (reading.round_trip_seconds - self._latency_seconds)
         decode_seconds = self._steps.decode_seconds
         if steps is None:
-            hungry = reading.num_running == 0
+            underused = reading.num_running == 0
         else:
-            hungry = seconds < FED_STEP_RATIO * decode_seconds * steps
+            underused = seconds < BUSY_STEP_RATIO * decode_seconds * steps
         holding = self._only_limit and self._last_limit is Limit.PREFILL
-        if holding and hungry and not reading.num_waiting:
+        if holding and underused and not has_queue:
             self._slack_seconds = 1.25 * self._slack_seconds + decode_seconds / 2
         else:
             self._slack_seconds *= 0.9

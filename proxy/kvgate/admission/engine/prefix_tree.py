@@ -6,6 +6,9 @@ merged into one node: a look-up costs a few byte comparisons however long the pr
 A node is *held* while a running request uses it, and *idle* after that. Idle nodes leave in vLLM's
 order: least recently released first, and a request's tail before its head. A parent is never
 released before its children, so the next node to leave is always a leaf.
+
+Holding is not caching. A node stays after its release only if some request that held it got an
+answer: one that vLLM turned away has left nothing there.
 """
 
 from collections import Counter, OrderedDict
@@ -27,6 +30,7 @@ class Node:
     children: "dict[tuple[str, bytes], Node]" = field(default_factory=dict)
     holders: dict[str, int] = field(default_factory=dict)  # running requests, by tenant
     num_overlaps: int = 0  # times it was taken while already held
+    computed: bool = False
 
     def path(self) -> "Iterator[Node]":
         """This node and its ancestors, without the root."""
@@ -41,9 +45,8 @@ class Match:
     cached_tokens: int = 0  # need no prefill
     held_tokens: int = 0  # of those, the ones that also need no room
     popular_tokens: int = 0  # of those, the ones that every replica may as well have
-    nodes: list[Node] = field(
-        default_factory=list
-    )  # matched to their last block, or the one before
+    # Those matched to their last block, or the one before.
+    nodes: list[Node] = field(default_factory=list)
 
 
 class PrefixTree:
@@ -82,19 +85,27 @@ class PrefixTree:
             self._hold(node, tenant)
         return leaf
 
-    def release(self, leaf: Node, tenant: str, num_generated_tokens: int = 0) -> int:
+    def release(
+        self, leaf: Node, tenant: str, num_generated_tokens: int = 0, *, computed: bool = True
+    ) -> int:
         """Gives the number of tokens that became idle."""
         idle_before = self.idle_tokens
         if num_generated_tokens:
             self._make_idle(Node(b"", num_generated_tokens))
-        for node in leaf.path():
+        for node in list(leaf.path()):
+            node.computed |= computed
             node.holders[tenant] -= 1
             if not node.holders[tenant]:
                 del node.holders[tenant]
                 self.held_by_tenant[tenant] -= node.num_tokens
+                if not self.held_by_tenant[tenant]:
+                    del self.held_by_tenant[tenant]
             if not node.holders:
                 self.held_tokens -= node.num_tokens
-                self._make_idle(node)
+                if node.computed:
+                    self._make_idle(node)
+                else:
+                    self._detach(node)
         return self.idle_tokens - idle_before
 
     def exclusive_tokens(self, leaf: Node) -> int:
@@ -116,9 +127,7 @@ class PrefixTree:
             node.tokens = node.tokens[: node.num_tokens * TOKEN_BYTES]
             if not node.num_tokens:
                 del self._idle[node]
-                if node.parent is not None:
-                    del node.parent.children[node.key]
-                    node.parent = None
+                self._detach(node)
 
     def _walk(self, namespace: str, prompt: bytes, end: int) -> Iterator[tuple[Node, int]]:
         """The nodes along `prompt[:end]`, each with how many of its tokens match."""
@@ -152,6 +161,7 @@ class PrefixTree:
         size = num_tokens * TOKEN_BYTES
         head = Node(node.tokens[:size], num_tokens, node.parent, node.key)
         head.holders, head.num_overlaps = dict(node.holders), node.num_overlaps
+        head.computed = node.computed
         node.parent.children[head.key] = head
         node.tokens, node.num_tokens = node.tokens[size:], node.num_tokens - num_tokens
         node.parent, node.key = head, (head.key[0], node.tokens[: self._block_bytes])
@@ -165,6 +175,11 @@ class PrefixTree:
         node = parent.children[key] = Node(tokens, len(tokens) // TOKEN_BYTES, parent, key)
         self._make_idle(node)
         return node
+
+    def _detach(self, node: Node) -> None:
+        if node.parent is not None:
+            del node.parent.children[node.key]
+            node.parent = None
 
     def _hold(self, node: Node, tenant: str) -> None:
         if node.holders:

@@ -15,8 +15,12 @@ class Run:
     started_at: float
     leaves: list[Node]
     tail_tokens: list[int]  # of each prompt, the tokens outside the tree
+    own_prompt_tokens: float  # per sequence: those that no running request held already
     private_tokens: int = 0  # blocks for those tails and for the answers so far
-    most_private_tokens: int = 0  # the same, if the answers ran to their limit
+    private_room: float = 0.0  # what those take, with its windows and states
+    most_private_room: float = 0.0  # the same, if the answers ran to their limit
+    booked_room: float = 0.0  # the same, with the answers at least at their forecast length
     generated_tokens: float = 0.0  # per sequence
-    first_step: float = 0.0  # the pool's step count when it began to decode
+    first_step: float = 0.0  # the engine's step count when it began to decode
     curve: Curve | None = None
+    seated_tenant: str | None = None  # its tenant, if it is likely to leave a seat

@@ -8,18 +8,20 @@ from collections import Counter, OrderedDict
 
 from kvgate.admission.conversations import Seat
 from kvgate.admission.engine.prefix_tree import Node
+from kvgate.admission.ranking import Ranking
 
 MAX_REMEMBERED = 16_384
 
 
 class Seats:
-    """The seats of one pool."""
+    """The seats of one engine."""
 
     def __init__(self) -> None:
+        self.room_by_tenant: dict[str, float] = {}  # only of tenants that have a seat
         self._by_leaf: OrderedDict[Node, Seat] = OrderedDict()  # every recent turn, kept or not
-        self._expiries: dict[str, OrderedDict[Seat, float]] = {}  # by tenant, oldest first
+        self._by_expiry: Ranking[Seat] = Ranking()
         self._kept: set[Seat] = set()
-        self._tokens: Counter[str] = Counter()
+        self._num_kept: Counter[str] = Counter()
 
     def __contains__(self, seat: Seat | None) -> bool:
         return seat in self._kept
@@ -31,10 +33,8 @@ class Seats:
         turns.move_to_end(leaf)
         while turns and (len(turns) > MAX_REMEMBERED or not next(iter(turns)).num_tokens):
             turns.popitem(last=False)
-        self._expire(seat.released_at)
         if hold_seconds:
-            expiries = self._expiries.setdefault(seat.tenant, OrderedDict())
-            expiries[seat] = seat.released_at + hold_seconds
+            self._by_expiry.put(seat, seat.released_at + hold_seconds)
             self._keep(seat)
 
     def resume(self, nodes: list[Node], tenant: str, num_tokens: int, now: float) -> Seat | None:
@@ -44,27 +44,26 @@ class Seats:
             if seat and seat.tenant == tenant and num_tokens > seat.num_prompt_tokens:
                 del self._by_leaf[node]
                 seat.returns.returned(now - seat.released_at)
-                if seat in self._kept:
-                    del self._expiries[tenant][seat]
-                else:
+                self._by_expiry.discard(seat)
+                if seat not in self._kept:
                     self._keep(seat)
                 return seat
         return None
 
-    def drop(self, seat: Seat | None) -> None:
-        if seat is not None and seat in self._kept:
+    def drop(self, seat: Seat) -> None:
+        if seat in self._kept:
             self._kept.remove(seat)
-            self._tokens[seat.tenant] -= seat.num_tokens
+            self._by_expiry.discard(seat)
+            self.room_by_tenant[seat.tenant] -= seat.room
+            self._num_kept[seat.tenant] -= 1
+            if not self._num_kept[seat.tenant]:
+                del self._num_kept[seat.tenant], self.room_by_tenant[seat.tenant]
 
-    def tokens_by_tenant(self, now: float) -> Counter[str]:
-        self._expire(now)
-        return self._tokens
+    def expire(self, now: float) -> None:
+        while self._by_expiry and self._by_expiry.lowest_score <= now:
+            self.drop(self._by_expiry.first)
 
     def _keep(self, seat: Seat) -> None:
         self._kept.add(seat)
-        self._tokens[seat.tenant] += seat.num_tokens
-
-    def _expire(self, now: float) -> None:
-        for expiries in self._expiries.values():
-            while expiries and next(iter(expiries.values())) <= now:
-                self.drop(expiries.popitem(last=False)[0])
+        self._num_kept[seat.tenant] += 1
+        self.room_by_tenant[seat.tenant] = self.room_by_tenant.get(seat.tenant, 0) + seat.room

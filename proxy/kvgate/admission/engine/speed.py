@@ -1,8 +1,9 @@
 """How fast one engine works, and how far it has come with what we sent."""
 
 from collections import OrderedDict
+from collections.abc import KeysView
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, takewhile
 
 from kvgate.admission.engine.run import Run
 
@@ -11,6 +12,8 @@ PRIOR_PREFILL_TOKENS_PER_SECOND = 20_000.0
 PRIOR_SECONDS_PER_TOKEN = 0.025
 # Only a backlog of several steps keeps the engine busy enough to show that it is slower.
 SATURATING_STEPS = 4
+# A queue in vLLM that moves by less than this waits for slots or room, and not for prefill.
+MIN_TOKENS_PER_STEP = 256
 
 
 class StepClock:
@@ -47,10 +50,11 @@ class StepClock:
 @dataclass(slots=True)
 class _Sent:
     num_uncached_tokens: int
-    position: int  # uncached tokens sent to the pool, up to and with this request
+    position: int  # uncached tokens sent to the engine, up to and with this request
     done_position: int  # how far the engine was known to be when it was sent
     done_at: float  # and since when
     saturating: bool
+    overtaken: bool = False
 
 
 class PrefillClock:
@@ -62,15 +66,27 @@ class PrefillClock:
     def __init__(self) -> None:
         self.tokens_per_second = PRIOR_PREFILL_TOKENS_PER_SECOND
         self.num_pending_sequences = 0
+        self.num_pending_tokens = 0  # that no running request held before
         self._pending: OrderedDict[Run, _Sent] = OrderedDict()
         self._position = 0
         self._done_position = 0
         self._done_at = 0.0
         self._busy_until = 0.0
+        self._least_credible_rate = 0.0
         self._unassigned_tokens = 0.0  # of vLLM's prompt counter
 
     def backlog_seconds(self, now: float) -> float:
         return max(0.0, self._busy_until - now)
+
+    @property
+    def pending(self) -> KeysView[Run]:
+        """Those that have had no first token, oldest first."""
+        return self._pending.keys()
+
+    def num_overtaken(self) -> int:
+        """Pending sequences that one sent after them has passed: vLLM has put them aside."""
+        passed = takewhile(lambda run: self._pending[run].overtaken, self._pending)
+        return sum(run.ticket.request.num_sequences for run in passed)
 
     def pending_seconds(self, rank: int) -> float:
         """The prefill time of the pending requests of this class and higher ones."""
@@ -82,10 +98,11 @@ class PrefillClock:
         num_uncached_tokens = run.ticket.num_uncached_tokens
         if not self._pending:
             self._done_position, self._done_at = self._position, now
+            self._least_credible_rate = 0.0
         seconds = self.backlog_seconds(now) + num_uncached_tokens / self.tokens_per_second
         self._busy_until = now + seconds
         self._position += num_uncached_tokens
-        self.num_pending_sequences += run.ticket.request.num_sequences
+        self._count(run, 1)
         self._pending[run] = _Sent(
             num_uncached_tokens,
             self._position,
@@ -100,11 +117,23 @@ class PrefillClock:
         if sent is None:
             return
         self._unassigned_tokens -= _counted_tokens(run)
+        for earlier, its in self._pending.items():
+            if its.position >= sent.position:
+                break
+            its.overtaken |= earlier.ticket.rank <= run.ticket.rank
         if now > sent.done_at:
             self._learn((sent.position - sent.done_position) / (now - sent.done_at), sent)
         self._done_position, self._done_at = max(self._done_position, sent.position), now
         remaining = self._position - self._done_position
         self._busy_until = now - delay_seconds + remaining / self.tokens_per_second
+
+    def completed(self, run: Run, now: float) -> None:
+        """A whole answer came before any word of its first token, as an embedding's does."""
+        if (sent := self._pending.get(run)) is not None:
+            sent.saturating &= run.generated_tokens <= 1  # else its time was not all prefill
+            busy_until = self._busy_until
+            self.done(run, now)
+            self._busy_until = min(self._busy_until, busy_until)
 
     def counted(self, num_prompt_tokens: float, now: float, seconds: float) -> list[Run]:
         """vLLM adds a prompt to its counter at the first token, which dates a plain request's."""
@@ -119,25 +148,32 @@ class PrefillClock:
         self._unassigned_tokens = 0.0  # the rest was not ours
         return done
 
-    def queued(self, num_waiting: int, at: float) -> None:
+    def queued(self, num_waiting: int, now: float, step_seconds: float) -> None:
         """The engine had not begun this many requests, whatever the learned rate says."""
         newest = islice(reversed(self._pending.values()), num_waiting)
         if tokens := sum(sent.num_uncached_tokens for sent in newest):
-            self._busy_until = max(self._busy_until, at + tokens / self.tokens_per_second)
+            seconds = tokens / self.tokens_per_second
+            self._busy_until = max(self._busy_until, now - step_seconds + seconds)
+            self._least_credible_rate = MIN_TOKENS_PER_STEP / step_seconds
 
     def forget(self, run: Run) -> _Sent | None:
         sent = self._pending.pop(run, None)
         if sent is not None:
-            self.num_pending_sequences -= run.ticket.request.num_sequences
+            self._count(run, -1)
             if not self._pending:
                 self._busy_until = 0.0
         return sent
+
+    def _count(self, run: Run, sign: int) -> None:
+        num_sequences = run.ticket.request.num_sequences
+        self.num_pending_sequences += sign * num_sequences
+        self.num_pending_tokens += sign * round(run.own_prompt_tokens * num_sequences)
 
     def _learn(self, sample: float, sent: _Sent) -> None:
         # An engine with little to do only shows a lower bound on its speed.
         if sample > self.tokens_per_second:
             self.tokens_per_second += 0.3 * (sample - self.tokens_per_second)
-        elif sent.saturating and sample > 0:
+        elif sent.saturating and sample > self._least_credible_rate:
             self.tokens_per_second += 0.1 * (sample - self.tokens_per_second)
 
 

@@ -4,27 +4,31 @@ import math
 from dataclasses import dataclass, field
 
 from kvgate.admission.conversations import Seat
-from kvgate.admission.engine.correction import Correction
+from kvgate.admission.engine.correction import Correction, Extremes
+from kvgate.admission.engine.footprint import Footprint, FootprintFit
+from kvgate.admission.engine.gauge import sample_of
 from kvgate.admission.engine.ledger import Ledger
 from kvgate.admission.engine.pacing import PrefillWindow
 from kvgate.admission.engine.prefix_tree import Match
 from kvgate.admission.engine.run import Run
 from kvgate.admission.engine.seats import Seats
+from kvgate.admission.engine.sequence_cap import SequenceCap
 from kvgate.admission.engine.speed import PrefillClock, StepClock
-from kvgate.admission.messages import Limit, PoolSpec, PoolStatus, Reading, Usage
+from kvgate.admission.messages import Limit, PoolSpec, PoolStatus, Reading, Sizing, Usage
 from kvgate.admission.ticket import Ticket
 
 PROGRESS_SECONDS = 0.1  # how old the answers' progress may be when a decision uses it
 BUSY_REST_SECONDS = 0.25
+FIRST_SAMPLES = 20  # of the gauge, which are wanted soon
 
 
 @dataclass(slots=True)
 class KeptRoom:
-    """Room that a request must leave to others."""
+    """What a request must leave to others."""
 
     interactive_share: float = 0.0
-    keeps_slots: bool = False  # the share applies to the sequence cap too
-    seated_tokens: int = 0
+    keeps_slots: bool = False  # that share applies to the sequence cap too
+    seated_room: float = 0.0
     return_chances: dict[str, float] = field(default_factory=dict)  # of tenants that get seats
 
 
@@ -32,57 +36,98 @@ class EngineState:
     def __init__(self, name: str, spec: PoolSpec) -> None:
         self.name = name
         self.spec = spec
+        self.capacity = spec.capacity_tokens or 0
         self.available = True
         self.share = 1.0
-        self.ledger = Ledger(spec)
+        self._fit = FootprintFit(spec) if spec.sizing is Sizing.LEARNED else None
+        self.ledger = Ledger(spec, self._fit.footprint if self._fit else Footprint())
         self.seats = Seats()
         self.prefill = PrefillClock()
         self.last_started_at = -math.inf
+        self.fullness = 0.0  # a share, as of its last event
+        self.full_until = -math.inf  # it has held a request back, and nothing has happened since
         self._steps = StepClock()
         self._window = PrefillWindow(self._steps)
         self._correction = Correction()
+        self._cap = SequenceCap()
+        self._room_per_token = spec.room_per_token  # of the requests that it usually runs
+        self._num_deferred = 0
         self._advanced_at = -math.inf
         self._rests_until = -math.inf
-        # The gauges lag by a step, so they are compared with the most we had since the last scrape.
-        self._most_reserved_tokens = 0
-        self._most_pending_sequences = 0
+        self._recent = Extremes()
 
     @property
-    def capacity_tokens(self) -> int:
-        return self.spec.capacity_tokens or 0
+    def usable_tokens(self) -> float:
+        """How many tokens of its usual requests the cache holds."""
+        return self.capacity / self._room_per_token
 
     @property
     def refill_seconds(self) -> float:
         """The time to prefill the whole cache: this engine's natural unit of time."""
-        return self.capacity_tokens / self.prefill.tokens_per_second
+        return self.usable_tokens / self.prefill.tokens_per_second
 
     @property
     def seconds_per_token(self) -> float:
         return self._steps.seconds_per_token
 
-    def is_half_full(self, now: float) -> bool:
-        return 2 * self._taken_tokens(now) > self.capacity_tokens > 0
+    @property
+    def wants_readings(self) -> bool:
+        is_new = self._fit is not None and self._fit.num_samples < FIRST_SAMPLES
+        return self._is_half_full or (is_new and bool(self.ledger.runs))
 
-    def load(self, ticket: Ticket, match: Match, now: float) -> float:
+    def load(self, ticket: Ticket, match: Match) -> float:
         """How full it would be with this request, as a share."""
-        if not self.capacity_tokens:
-            return self.ledger.num_sequences / (self.spec.max_num_seqs or 1)
-        wanted = self._taken_tokens(now) + self.ledger.new_tokens(ticket, match)
-        return wanted / self.capacity_tokens
+        if not self.capacity:
+            return self.fullness
+        return self.fullness + self.ledger.new_room(ticket, match) / self.capacity
 
-    def limit(self, ticket: Ticket, match: Match, kept_room: KeptRoom, now: float) -> Limit:
+    def cold_seconds(self, num_requests: int, num_prompt_tokens: int, answer_tokens: int) -> float:
+        """About how long it would take to serve these requests with nothing cached."""
+        cap = self.spec.max_num_seqs or self._cap.max_num_seqs or math.inf
+        batches = max(num_prompt_tokens / (self.usable_tokens or math.inf), num_requests / cap)
+        decode_seconds = batches * answer_tokens * self._steps.decode_seconds
+        return num_prompt_tokens / self.prefill.tokens_per_second + decode_seconds
+
+    def limit(self, ticket: Ticket, match: Match, kept: KeptRoom, now: float) -> Limit:
         """What keeps this request from starting here now."""
-        limit = self._limit(ticket, match, kept_room, now)
-        self._window.decided(limit)
-        return limit
+        ledger, foreign = self.ledger, self._correction.foreign_room(now)
+        if now < self._rests_until:
+            return Limit.SEQUENCES
+        if not ledger.runs and not foreign:
+            return Limit.NOTHING
+        if ledger.runs and not self._has_slots(ticket, kept):
+            return Limit.SEQUENCES
+        if self._has_enough_prefill(ticket, now):
+            return Limit.PREFILL
+        if not self.capacity:
+            return Limit.NOTHING
+        if not ledger.runs:  # its own answer has nobody of ours to preempt
+            fits = ledger.new_room(ticket, match) <= self.capacity - foreign
+            return Limit.NOTHING if fits else Limit.KV_CACHE
+        room = min(self.capacity - foreign, self.capacity * self.share)
+        room *= 1 - self._correction.headroom - kept.interactive_share
+        room -= self._error_room(now)
+        if ledger.worst_case_room(ticket, match) + kept.seated_room <= room:
+            return Limit.NOTHING
+        peak = ledger.peak(ticket, match, kept.return_chances, self.capacity)
+        if peak.running > room:
+            return Limit.KV_CACHE
+        return Limit.NOTHING if peak.with_seats + kept.seated_room <= room else Limit.CONVERSATIONS
 
-    def prefill_room_at(self, now: float) -> float:
-        """When the prefill backlog will have room."""
-        return (
-            now
-            + self.prefill.backlog_seconds(now)
-            - self._window.seconds(half_full=self.is_half_full(now))
-        )
+    def catch_up(self, now: float) -> None:
+        """Let time pass: answers grow and seats lapse with no event."""
+        self.seats.expire(now)
+        if now - self._advanced_at >= PROGRESS_SECONDS:
+            self._advance(now)
+
+    def decided(self, ticket: Ticket, limit: Limit, now: float) -> None:
+        self._window.decided(limit)
+        self._cap.has_held |= limit is Limit.SEQUENCES
+        if limit is not Limit.NOTHING:
+            window = self._window.seconds(ticket.num_prompt_tokens, half_full=self._is_half_full)
+            excess = self.prefill.backlog_seconds(now) - window
+            is_timed = limit is Limit.PREFILL and excess > 0
+            self.full_until = now + (excess if is_timed else 2 * PROGRESS_SECONDS)
 
     def start(self, ticket: Ticket, now: float) -> None:
         run = self.ledger.open(ticket, now)
@@ -91,25 +136,29 @@ class EngineState:
         if not ticket.request.forced_output and ticket.request.max_tokens:
             ticket.profile.lengths.started()
         self.last_started_at = now
-        self._note_levels()
-        self._evict(now)
+        self._changed(now)
+
+    def first_output(self, run: Run, now: float) -> None:
+        self.prefill.done(run, now)
+        self.full_until = -math.inf
 
     def stop(self, run: Run, now: float, usage: Usage | None) -> int:
         """Release a run, whose answer is complete if there is `usage`. Gives its output tokens."""
         request = run.ticket.request
-        self.prefill.forget(run)
         if usage is None:
             self.ledger.advance(run, self._generated_tokens(run, now))
-            self.ledger.close(run)
-            return round(run.generated_tokens * request.num_sequences)
-        self.ledger.advance(run, usage.output_tokens / request.num_sequences)
-        self._note_levels()
-        idle_tokens = self.ledger.close(run)
-        self._learn_from(run, usage, now)
-        if len(run.leaves) == 1:
-            self._keep_seat(run, idle_tokens, now)
-        self._rests_until = -math.inf
-        return usage.output_tokens
+            self.ledger.close(run, computed=self.prefill.forget(run) is None)
+        else:
+            self.ledger.advance(run, usage.output_tokens / request.num_sequences)
+            self._note_extremes()
+            self.prefill.completed(run, now)
+            idle_room = self.ledger.close(run, computed=True)
+            self._learn_from(run, usage, now)
+            if len(run.leaves) == 1:
+                self._keep_seat(run, idle_room, now)
+        self.full_until = -math.inf
+        self._changed(now)
+        return usage.output_tokens if usage else round(run.generated_tokens * request.num_sequences)
 
     def rest(self, now: float) -> None:
         self._rests_until = now + BUSY_REST_SECONDS
@@ -117,9 +166,67 @@ class EngineState:
     def forget_cache(self) -> None:
         self.ledger.tree.evict(0)
         self.seats = Seats()
-        self._correction = Correction()
+        self._correction, self._cap = Correction(), SequenceCap()
 
     def observe(self, reading: Reading, now: float) -> None:
+        steps = self._observe_speed(reading, now)
+        self._advance(now)
+        self._observe_footprint(reading)
+        self._correction.observe(reading, now, self.capacity, self._recent)
+        num_queued = (reading.num_waiting or 0) - self._num_deferred
+        self._cap.observe(reading, now, steps or 0, num_queued, self._next_share())
+        self._recent, self.full_until = Extremes(), -math.inf
+        self._changed(now)
+
+    def status(self, now: float) -> PoolStatus:
+        usage = self._correction.reading.kv_usage
+        return PoolStatus(
+            name=self.name,
+            available=self.available,
+            capacity_tokens=self.spec.capacity_tokens,
+            reserved_tokens=round(self.ledger.room + self._error_room(now)),
+            observed_tokens=round(usage * self.capacity)
+            if usage is not None and self.capacity
+            else None,
+            foreign_tokens=round(self._correction.foreign_room(now)),
+            num_running=self.ledger.num_sequences,
+            max_num_seqs=self.spec.max_num_seqs or self._cap.max_num_seqs,
+            prefill_tokens_per_second=self.prefill.tokens_per_second,
+            seconds_per_output_token=self.seconds_per_token,
+        )
+
+    @property
+    def _is_half_full(self) -> bool:
+        return self.fullness > 0.5 and self.capacity > 0
+
+    def _error_room(self, now: float) -> float:
+        error = self._correction.error_room(self.ledger.room, now)
+        return max(0.0, error) if self.spec.sizing is Sizing.STATED else error
+
+    def _has_slots(self, ticket: Ticket, kept: KeptRoom) -> bool:
+        cap = self.spec.max_num_seqs or self._cap.max_num_seqs
+        if cap is None:
+            return True
+        if kept.keeps_slots:
+            cap -= math.ceil(cap * kept.interactive_share)
+        elif self.spec.max_num_seqs is None:
+            cap += self._cap.num_extra + self._num_deferred
+        wanted = self.ledger.num_sequences + ticket.request.num_sequences
+        return wanted <= math.ceil(cap * self.share)
+
+    def _has_enough_prefill(self, ticket: Ticket, now: float) -> bool:
+        has_newcomer = self.prefill.num_pending_sequences > self._num_deferred
+        if self._correction.foreign_waiting(now) and has_newcomer:
+            return True  # vLLM has a queue already: keep one place in it, no more
+        if not (backlog_seconds := self.prefill.backlog_seconds(now)):
+            return False
+        window = self._window.seconds(ticket.num_prompt_tokens, half_full=self._is_half_full)
+        if backlog_seconds < window:
+            return False
+        return ticket.rank > 0 or self.prefill.pending_seconds(ticket.rank) >= window
+
+    def _observe_speed(self, reading: Reading, now: float) -> float | None:
+        """Gives the tokens that each sequence has had since the last scrape."""
         correction, seconds = self._correction, now - self._correction.read_at
         steps = None
         generated = correction.increase("generation_tokens_total", reading, now)
@@ -130,78 +237,34 @@ class EngineState:
         if (prompts := correction.increase("prompt_tokens_total", reading, now)) is not None:
             for run in self.prefill.counted(prompts, now, seconds):
                 run.first_step = self._steps.steps(now) - (steps or 0) / 2
-        self.prefill.queued(reading.num_waiting or 0, now - self.seconds_per_token)
-        self._window.observe(reading, steps, seconds)
-        self._advance(now)
-        observed_tokens = round((reading.kv_usage or 0) * self.capacity_tokens)
-        foreign_tokens = observed_tokens - self._most_reserved_tokens
-        correction.observe(reading, now, foreign_tokens, self._most_pending_sequences, steps or 0)
-        self._most_reserved_tokens = self._most_pending_sequences = 0
-        self._note_levels()
+        num_waiting, deferred = reading.num_waiting or 0, reading.num_deferred
+        # An older vLLM does not say why requests wait.
+        deferred = self.prefill.num_overtaken() if deferred is None else deferred
+        self._num_deferred = min(deferred, num_waiting)
+        self.prefill.queued(num_waiting - self._num_deferred, now, self.seconds_per_token)
+        self._window.observe(num_waiting > self._num_deferred, reading, steps, seconds)
+        return steps
 
-    def status(self, now: float) -> PoolStatus:
-        usage = self._correction.reading.kv_usage
-        known = usage is not None and self.capacity_tokens
-        return PoolStatus(
-            name=self.name,
-            available=self.available,
-            capacity_tokens=self.spec.capacity_tokens,
-            reserved_tokens=self.ledger.reserved_tokens,
-            observed_tokens=round((usage or 0) * self.capacity_tokens) if known else None,
-            foreign_tokens=self._correction.foreign_tokens(now),
-            num_running=self.ledger.num_sequences,
-            max_num_seqs=self.spec.max_num_seqs or self._correction.max_num_seqs,
-            prefill_tokens_per_second=self.prefill.tokens_per_second,
-            seconds_per_output_token=self.seconds_per_token,
-        )
+    def _observe_footprint(self, reading: Reading) -> None:
+        ledger, recent = self.ledger, self._recent
+        sample = self._fit and sample_of(reading, self.capacity, ledger, self.prefill, recent)
+        if not (self._fit and sample):
+            return
+        self._fit.add(sample)
+        if self._fit.footprint is not ledger.footprint and (before := ledger.room):
+            ledger.change_footprint(self._fit.footprint)
+            recent.most_room *= ledger.room / before
+            recent.least_room *= ledger.room / before
+        if ledger.num_tokens:
+            self._room_per_token += (ledger.room / ledger.num_tokens - self._room_per_token) / 4
 
-    def _limit(self, ticket: Ticket, match: Match, kept_room: KeptRoom, now: float) -> Limit:
-        if now < self._rests_until:
-            return Limit.SEQUENCES
-        foreign_tokens = self._correction.foreign_tokens(now)
-        if not self.ledger.runs and not foreign_tokens:
-            return Limit.NOTHING
-        if self.ledger.runs and not self._has_slots(ticket, kept_room):
-            return Limit.SEQUENCES
-        if self._has_enough_prefill(ticket, now):
-            return Limit.PREFILL
-        if not self.capacity_tokens:
-            return Limit.NOTHING
-        own_tokens = min(self.capacity_tokens - foreign_tokens, self.capacity_tokens * self.share)
-        if not self.ledger.runs:  # its own answer has nobody of ours to preempt
-            fits = self.ledger.new_tokens(ticket, match) <= self.capacity_tokens - foreign_tokens
-            return Limit.NOTHING if fits else Limit.KV_CACHE
-        room = own_tokens * (1 - self._correction.headroom - kept_room.interactive_share)
-        if self.ledger.worst_case_tokens(ticket, match) + kept_room.seated_tokens <= room:
-            return Limit.NOTHING
-        if now - self._advanced_at >= PROGRESS_SECONDS:
-            self._advance(now)
-        peak = self.ledger.peak_tokens(ticket, match, kept_room.return_chances)
-        if peak.running_tokens > room:
-            return Limit.KV_CACHE
-        fits = peak.with_seats_tokens + kept_room.seated_tokens <= room
-        return Limit.NOTHING if fits else Limit.CONVERSATIONS
-
-    def _has_slots(self, ticket: Ticket, kept_room: KeptRoom) -> bool:
-        cap = self.spec.max_num_seqs or self._correction.max_num_seqs
-        if cap is None:
-            return True
-        if kept_room.keeps_slots:
-            cap -= math.ceil(cap * kept_room.interactive_share)
-        elif self.spec.max_num_seqs is None:
-            cap += 1 + cap // 16  # a few over, or a cap learned wrongly would stay
-        wanted = self.ledger.num_sequences + ticket.request.num_sequences
-        return wanted <= math.ceil(cap * self.share)
-
-    def _has_enough_prefill(self, ticket: Ticket, now: float) -> bool:
-        if self._correction.foreign_waiting(now) and self.prefill.num_pending_sequences:
-            return True  # vLLM has a queue already: keep one place in it, no more
-        if not (backlog_seconds := self.prefill.backlog_seconds(now)):
-            return False
-        window = self._window.seconds(half_full=self.is_half_full(now))
-        if backlog_seconds < window:
-            return False
-        return ticket.rank > 0 or self.prefill.pending_seconds(ticket.rank) >= window
+    def _next_share(self) -> float:
+        """vLLM starts a prompt only if all of it would fit, in the window layers too."""
+        run, footprint = next(iter(self.prefill.pending), None), self.ledger.footprint
+        if run is None or not self.capacity:
+            return 0.0
+        steepest = footprint.per_token + footprint.per_window_token
+        return run.own_prompt_tokens * steepest / self.capacity
 
     def _generated_tokens(self, run: Run, now: float) -> float:
         request = run.ticket.request
@@ -214,19 +277,27 @@ class EngineState:
             self.ledger.advance(run, self._generated_tokens(run, now))
         self.ledger.redraw()
         self._advanced_at = now
-        self._note_levels()
-        self._evict(now)
+        self._changed(now)
 
-    def _note_levels(self) -> None:
-        pending = self.prefill.num_pending_sequences
-        self._most_reserved_tokens = max(self._most_reserved_tokens, self.ledger.reserved_tokens)
-        self._most_pending_sequences = max(self._most_pending_sequences, pending)
+    def _changed(self, now: float) -> None:
+        ledger = self.ledger
+        self._note_extremes()
+        taken = ledger.room + self._error_room(now) + self._correction.foreign_room(now)
+        ledger.tree.evict(int((self.capacity - taken) / ledger.footprint.per_token))
+        if self.capacity:
+            self.fullness = taken / self.capacity
+        else:
+            self.fullness = ledger.num_sequences / (self.spec.max_num_seqs or 1)
 
-    def _evict(self, now: float) -> None:
-        self.ledger.tree.evict(self.capacity_tokens - self._taken_tokens(now))
-
-    def _taken_tokens(self, now: float) -> int:
-        return self.ledger.reserved_tokens + self._correction.foreign_tokens(now)
+    def _note_extremes(self) -> None:
+        recent, ledger, prefill = self._recent, self.ledger, self.prefill
+        sequences, tokens = prefill.num_pending_sequences, prefill.num_pending_tokens
+        unsure = ledger.footprint.room(tokens + sequences * self.spec.block_size, sequences)
+        recent.most_room = max(recent.most_room, ledger.room)
+        recent.least_room = min(recent.least_room, ledger.room - unsure)
+        recent.most_sequences = max(recent.most_sequences, ledger.num_sequences)
+        recent.most_pending_sequences = max(recent.most_pending_sequences, sequences)
+        recent.most_pending_tokens = max(recent.most_pending_tokens, tokens)
 
     def _learn_from(self, run: Run, usage: Usage, now: float) -> None:
         request, profile = run.ticket.request, run.ticket.profile
@@ -241,8 +312,9 @@ class EngineState:
         if run.generated_tokens and not (counted and self._correction.fresh(now)):
             self._steps.timed(now, run.generated_tokens, now - run.started_at)
 
-    def _keep_seat(self, run: Run, idle_tokens: int, now: float) -> None:
+    def _keep_seat(self, run: Run, idle_room: float, now: float) -> None:
         ticket, returns = run.ticket, run.ticket.profile.returns
         returns.ended()
-        seat = Seat(ticket.request.tenant, returns, now, ticket.num_prompt_tokens, idle_tokens)
+        seat = Seat(ticket.request.tenant, returns, now, ticket.num_prompt_tokens, idle_room)
+        self.seats.expire(now)
         self.seats.leave(run.leaves[0], seat, returns.hold_seconds(self.refill_seconds))

@@ -1,40 +1,111 @@
-"""What each tenant has been given, and what each class is owed. Nothing else writes these."""
+"""What each tenant has been given, and what each class is owed. Nothing else writes these.
 
-from collections import defaultdict
-from collections.abc import Iterable
+Only tenants that can be served are ranked. One that is idle, or held by its own limits, earns no
+credit: it comes back at its class's *level*, the service of the least served tenant.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 from kvgate.admission.messages import Priority
-from kvgate.admission.ticket import Profile, Ticket
+from kvgate.admission.queue.tenant_queue import TenantQueue
+from kvgate.admission.ranking import Ranking
+from kvgate.admission.ticket import OUTPUT_TOKEN_COST, Ticket
 
 # A waiting class earns this share of what higher classes are given, so that it never starves.
 CLASS_FLOOR_SHARE = 0.05
 
 
+@dataclass(slots=True)
+class _Account:
+    rank: int
+    settled: float = 0.0  # cost received, divided by weight
+    # The level rises with settled service alone. A forecast may be refunded, and a level that had
+    # followed it would keep newcomers behind everyone else.
+    forecast_cost: int = 0  # of its running answers
+
+
 class FairShare:
     def __init__(self) -> None:
-        self.service: defaultdict[Profile, float] = defaultdict(float)  # cost divided by weight
-        self.floor_credit = [0.0] * len(Priority)
-        self._levels = [0.0] * len(Priority)  # of the least served tenant of each class
+        self._accounts: dict[TenantQueue, _Account] = {}
+        self._classes: list[Ranking[TenantQueue]] = [Ranking() for _ in Priority]
+        self._levels = [0.0] * len(Priority)
+        self._floor_credit = [0.0] * len(Priority)
 
-    def join(self, profile: Profile) -> None:
-        """A tenant has work again. Idling has earned it no credit."""
-        level = self._levels[profile.policy.priority.rank]
-        self.service[profile] = max(self.service[profile], level)
+    def __bool__(self) -> bool:
+        """Whether anyone who can be served is waiting."""
+        return any(self._classes)
 
-    def change_class(self, profile: Profile) -> None:
+    def classes(self) -> Iterator[tuple[Ranking[TenantQueue], bool]]:
+        """Each class's tenants, least served first, and whether it is there by its floor."""
+        ranked = [(rank, queues) for rank, queues in enumerate(self._classes) if queues]
+        for rank, queues in ranked[1:]:
+            if self._floor_credit[rank] >= queues.first.head.cost:
+                yield queues, True
+        for _, queues in ranked:
+            yield queues, False
+
+    def lead(self, queue: TenantQueue, other: TenantQueue) -> float:
+        """How much more cost a tenant has received than its share beside another."""
+        return (self._service(queue) - self._service(other)) * queue.profile.policy.weight
+
+    def open(self, queue: TenantQueue) -> None:
+        self._accounts[queue] = _Account(queue.rank)
+
+    def close(self, queue: TenantQueue) -> None:
+        del self._accounts[queue]
+
+    def enter(self, queue: TenantQueue) -> None:
+        """The tenant has a request that can be served."""
+        self._lift(queue, self._levels[queue.rank])
+        if queue:
+            self._classes[queue.rank].put(queue, self._service(queue))
+
+    def leave(self, queue: TenantQueue) -> None:
+        self._classes[self._accounts[queue].rank].discard(queue)
+
+    def change_policy(self, queue: TenantQueue) -> None:
         """Service counts only within a class."""
-        self.service[profile] = self._levels[profile.policy.priority.rank]
+        account = self._accounts[queue]
+        if account.rank != queue.rank:
+            self.leave(queue)
+            account.rank, account.settled = queue.rank, self._levels[queue.rank]
+            self.enter(queue)
+        self._sort(queue)
 
-    def charge(self, profile: Profile, cost: float) -> None:
-        self.service[profile] += cost / profile.policy.weight
+    def started(self, queue: TenantQueue, ticket: Ticket, max_lead: float) -> None:
+        """`max_lead` bounds what a tenant gains by waiting for one replica while others go on."""
+        rank, account = queue.rank, self._accounts[queue]
+        allowance = max_lead / queue.profile.policy.weight
+        least = self._accounts[self._classes[rank].first] if self._classes[rank] else account
+        self._lift(queue, self._levels[rank] - allowance)
+        self._levels[rank] = max(self._levels[rank], least.settled, account.settled - allowance)
+        self._charge(queue, ticket.num_uncached_tokens, ticket.num_output_tokens)
+        self._floor_credit[rank] = max(0.0, self._floor_credit[rank] - ticket.cost)
+        for lower in range(rank + 1, len(Priority)):
+            if queues := self._classes[lower]:  # it saves up for one request, and no more
+                saved = min(self._floor_credit[lower], queues.first.head.cost)
+                self._floor_credit[lower] = saved + CLASS_FLOOR_SHARE * ticket.cost
 
-    def started(self, ticket: Ticket, waiting: Iterable[Profile]) -> None:
-        rank, cost = ticket.rank, ticket.cost
-        others = [(other.policy.priority.rank, self.service[other]) for other in waiting]
-        rivals = [service for other_rank, service in others if other_rank == rank]
-        least = min(rivals) if rivals else self.service[ticket.profile]
-        self._levels[rank] = max(self._levels[rank], least)
-        self.charge(ticket.profile, cost)
-        self.floor_credit[rank] = max(0.0, self.floor_credit[rank] - cost)
-        for lower in {other_rank for other_rank, _ in others if other_rank > rank}:
-            self.floor_credit[lower] += CLASS_FLOOR_SHARE * cost
+    def stopped(
+        self, queue: TenantQueue, ticket: Ticket, num_output_tokens: int, *, refund_prompt: bool
+    ) -> None:
+        cost = OUTPUT_TOKEN_COST * num_output_tokens - ticket.num_uncached_tokens * refund_prompt
+        self._charge(queue, cost, -ticket.num_output_tokens)
+
+    def _service(self, queue: TenantQueue) -> float:
+        account = self._accounts[queue]
+        return account.settled + account.forecast_cost / queue.profile.policy.weight
+
+    def _lift(self, queue: TenantQueue, service: float) -> None:
+        self._accounts[queue].settled += max(0.0, service - self._service(queue))
+
+    def _charge(self, queue: TenantQueue, cost: int, forecast_tokens: int) -> None:
+        account = self._accounts[queue]
+        account.settled += cost / queue.profile.policy.weight
+        account.forecast_cost += OUTPUT_TOKEN_COST * forecast_tokens
+        self._sort(queue)
+
+    def _sort(self, queue: TenantQueue) -> None:
+        if queue in (queues := self._classes[queue.rank]):
+            queues.put(queue, self._service(queue))

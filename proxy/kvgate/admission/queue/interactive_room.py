@@ -16,7 +16,7 @@ class InteractiveRoom:
         self._peak_tokens = 0.0
         self._at = -math.inf
 
-    def arrived(self, num_tokens: int, now: float) -> None:
+    def arrived(self, num_tokens: float, now: float) -> None:
         self._burst_tokens *= math.exp((self._at - now) / BURST_SECONDS)
         self._burst_tokens += num_tokens
         self._peak_tokens = max(self._faded_peak(now), self._burst_tokens)

@@ -2,17 +2,19 @@
 
 They are kept in three orders, so that no decision reads the whole queue: by arrival, by how much
 of the prompt is cached, and by the prompt itself. In the last, the requests that share the most
-with a prompt are its two neighbours: starting one warms the next, and a group runs together.
+with a prompt are its two neighbours: one start caches for the next, so a group runs together.
 """
 
 from bisect import bisect_left, insort
 from collections import OrderedDict
 from itertools import chain, islice
 
+from kvgate.admission.queue.patience import Patience
 from kvgate.admission.queue.wait_estimate import WaitEstimate
+from kvgate.admission.ranking import Ranking
 from kvgate.admission.ticket import Profile, Ticket
 
-NUM_WARMTHS = 4  # by quarters of the prompt that are cached; the first is cold
+NUM_QUARTERS = 4  # requests are filed by how many whole quarters of their prompt are cached
 LOOKAHEAD = 16
 
 
@@ -26,13 +28,16 @@ class TenantQueue:
         self.estimate = WaitEstimate()
         self.num_bytes = 0
         self.num_prompt_tokens = 0
+        self.num_running = 0
         self.head_since = 0.0
-        self._work_by_warmth = [0] * NUM_WARMTHS
-        self._by_arrival: OrderedDict[Ticket, int] = OrderedDict()  # to its warmth
-        self._by_warmth: list[OrderedDict[Ticket, None]] = [
-            OrderedDict() for _ in range(NUM_WARMTHS)
+        self._patience = Patience()
+        self._work_by_quarter = [0] * NUM_QUARTERS
+        self._by_arrival: OrderedDict[Ticket, int] = OrderedDict()  # to its quarter
+        self._by_quarter: list[OrderedDict[Ticket, None]] = [
+            OrderedDict() for _ in range(NUM_QUARTERS)
         ]
         self._by_prompt: list[Ticket] = []
+        self._by_uncached: Ranking[Ticket] = Ranking()
 
     def __len__(self) -> int:
         return len(self._by_arrival)
@@ -43,31 +48,42 @@ class TenantQueue:
 
     @property
     def head(self) -> Ticket:
-        return next(iter(self._by_arrival))
+        return self._patience.passing or next(iter(self._by_arrival))
+
+    @property
+    def is_passing(self) -> bool:
+        return self._patience.passing is not None
 
     @property
     def newest(self) -> Ticket:
         return next(reversed(self._by_arrival))
 
-    def oldest(self) -> list[Ticket]:
-        return list(islice(self._by_arrival, LOOKAHEAD))
+    def in_turn(self) -> list[Ticket]:
+        """The head, and those behind it."""
+        order = self._patience.fresh if self._patience.passing else self._by_arrival
+        return list(islice(order, LOOKAHEAD))
 
-    def warmest(self) -> list[Ticket]:
-        return list(islice(chain.from_iterable(self._by_warmth[:0:-1]), LOOKAHEAD))
+    def cheapest(self) -> list[Ticket]:
+        return list(islice(self._by_uncached, LOOKAHEAD))
+
+    def most_cached(self) -> list[Ticket]:
+        return list(islice(chain.from_iterable(self._by_quarter[:0:-1]), LOOKAHEAD))
 
     def wait_seconds(self, newcomer: Ticket, now: float) -> float:
         """A conversation's next turn goes ahead of cold requests, so it is not shed for them."""
-        ahead_work = self._work_by_warmth[-1] if newcomer.seat else None
-        return self.estimate.wait_seconds(now, newcomer.work, ahead_work)
+        ahead_work = self._work_by_quarter[-1] if newcomer.seat else None
+        return self.estimate.wait_seconds(now, ahead_work)
 
     def add(self, ticket: Ticket, now: float, *, front: bool = False) -> None:
         if front or not self._by_arrival:
-            self.head_since = now
+            self.head_since, self._patience.passing = now, None
+        if self.profile.policy.patient and not front:
+            self._patience.arrived(ticket)
         self._by_arrival[ticket] = 0
         self._by_arrival.move_to_end(ticket, last=not front)
         ticket.queued_work = ticket.work
-        self._by_warmth[0][ticket] = None
-        self._work_by_warmth[0] += ticket.queued_work
+        self._by_quarter[0][ticket] = None
+        self._work_by_quarter[0] += ticket.queued_work
         self.file(ticket)
         insort(self._by_prompt, ticket, key=_prompt_order)
         self.num_bytes += ticket.request.num_bytes
@@ -76,21 +92,27 @@ class TenantQueue:
 
     def file(self, ticket: Ticket) -> None:
         """Sort a ticket again, after its cached tokens or its seat have changed."""
-        warmth = NUM_WARMTHS * ticket.num_cached_tokens // (ticket.num_prompt_tokens + 1)
+        if self.profile.policy.patient:
+            self._by_uncached.put(ticket, ticket.num_uncached_tokens)
+        quarter = NUM_QUARTERS * ticket.num_cached_tokens // (ticket.num_prompt_tokens + 1)
         if ticket.seat is not None:
-            warmth = NUM_WARMTHS - 1
-        if warmth != self._by_arrival[ticket]:
+            quarter = NUM_QUARTERS - 1
+        if quarter != self._by_arrival[ticket]:
             self._unfile(ticket)
-            self._by_warmth[warmth][ticket] = None
-            self._work_by_warmth[warmth] += ticket.queued_work
-            self._by_arrival[ticket] = warmth
+            self._by_quarter[quarter][ticket] = None
+            self._work_by_quarter[quarter] += ticket.queued_work
+            self._by_arrival[ticket] = quarter
 
     def remove(self, ticket: Ticket, now: float, *, served: bool) -> list[Ticket]:
         """Gives its neighbours by prompt."""
-        if ticket is self.head:
-            self.head_since = now
+        was_head = ticket is self.head
         self._unfile(ticket)
         del self._by_arrival[ticket]
+        self._by_uncached.discard(ticket)
+        self._patience.left(ticket, now, len(self), served=served)
+        if was_head and self._by_arrival:
+            self.head_since = now
+            self._patience.choose(self.head, now)
         index = bisect_left(self._by_prompt, _prompt_order(ticket), key=_prompt_order)
         del self._by_prompt[index]
         self.num_bytes -= ticket.request.num_bytes
@@ -99,6 +121,6 @@ class TenantQueue:
         return self._by_prompt[max(0, index - 1) : index + 1]
 
     def _unfile(self, ticket: Ticket) -> None:
-        warmth = self._by_arrival[ticket]
-        del self._by_warmth[warmth][ticket]
-        self._work_by_warmth[warmth] -= ticket.queued_work
+        quarter = self._by_arrival[ticket]
+        del self._by_quarter[quarter][ticket]
+        self._work_by_quarter[quarter] -= ticket.queued_work

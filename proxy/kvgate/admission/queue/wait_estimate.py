@@ -11,6 +11,9 @@ STANDING_AIM = 0.88
 EVIDENCE_SHARE = 0.25
 # A queue stands if it is over the standing wait, and no shorter after this share of that wait.
 STANDING_INTERVAL_SHARE = 0.2
+# A patient caller has nowhere else to go, and a prediction over minutes can be far out. So it is
+# refused at once only if the wait looks this many times too long.
+PATIENT_DOUBT = 2.0
 
 
 class WaitEstimate:
@@ -43,27 +46,31 @@ class WaitEstimate:
         if not self._num_waiting:
             self.standing, self._over = False, None
 
-    def wait_seconds(
-        self, now: float, own_work: int | None = None, ahead_work: int | None = None
-    ) -> float:
-        """For a newcomer: by default a typical one, behind the whole queue."""
+    def wait_seconds(self, now: float, ahead_work: int | None = None) -> float:
+        """For a newcomer, by default behind the whole queue."""
         if not self.backlog_work:
             return 0.0
         self._age(now)
         typical = self.backlog_work / self._num_waiting
-        # A large request waits longer for its room. The cap keeps it from always being shed.
-        own = typical if own_work is None else (typical + min(own_work, 2 * typical)) / 2
         ahead = self.backlog_work if ahead_work is None else ahead_work
         # One more request may be about to start, which keeps a stalled queue's wait finite.
-        return (ahead + own) * self._busy_seconds / (self._served_work + typical)
+        return (ahead + typical) * self._busy_seconds / (self._served_work + typical)
 
-    def allowed_seconds(self, policy: TenantPolicy, now: float) -> float | None:
-        """The longest predicted wait with which a newcomer is let in; None if it is too soon."""
-        target = STANDING_AIM * policy.standing_wait_seconds
+    def allowed_seconds(self, policy: TenantPolicy, max_seconds: float, now: float) -> float | None:
+        """The longest predicted wait with which a newcomer is let in; None if it is too soon.
+
+        `max_seconds` is the newcomer's own bound. A rate is measured over about as long as the
+        tenant waits, so that one long prefill does not look like a stalled engine.
+        """
+        lasting = policy.max_wait_seconds if policy.patient else policy.standing_wait_seconds
+        target = STANDING_AIM * lasting
         self._memory_seconds = max(MIN_MEMORY_SECONDS, min(target, policy.max_wait_seconds))
         wait = self.wait_seconds(now)
-        if self._busy_seconds < EVIDENCE_SHARE * self._memory_seconds:
+        evidence_seconds = max(MIN_MEMORY_SECONDS, min(self._memory_seconds, max_seconds))
+        if self._busy_seconds < EVIDENCE_SHARE * evidence_seconds:
             return None
+        if policy.patient:
+            return PATIENT_DOUBT * max_seconds
         if wait <= target:
             self._over = None
         elif self._over is None:
@@ -72,7 +79,7 @@ class WaitEstimate:
             # A burst that is draining may use the whole deadline.
             self.standing |= self.backlog_work >= self._over[1]
             self._over = (now, self.backlog_work)
-        return target if self.standing else policy.max_wait_seconds
+        return min(target, max_seconds) if self.standing else max_seconds
 
     def _age(self, now: float) -> None:
         kept = math.exp((self._at - now) / self._memory_seconds)

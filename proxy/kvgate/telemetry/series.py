@@ -1,0 +1,98 @@
+"""The metrics that have a series for each tenant, and their text.
+
+With thousands of tenants these are nearly the whole page. prometheus_client takes seconds to build
+and format so many samples, in one piece. So they are plain numbers, written a tenant at a time.
+"""
+
+from bisect import bisect_left
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
+from itertools import accumulate
+
+from kvgate.admission.messages import ModelStatus
+
+_RECENT_WAITS = 256
+_BUCKETS = (0.005, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 3, 5, 10, 20, 60, 180, 600)
+_BOUNDS = (*(str(float(bound)) for bound in _BUCKETS), "+Inf")
+_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
+
+
+class Histogram:
+    def __init__(self) -> None:
+        self._counts = [0] * len(_BOUNDS)
+        self._sum = 0.0
+
+    def observe(self, seconds: float) -> None:
+        self._counts[bisect_left(_BUCKETS, seconds)] += 1
+        self._sum += seconds
+
+    def text(self, name: str, labels: str) -> str:
+        if not (total := sum(self._counts)):
+            return ""
+        buckets = zip(_BOUNDS, accumulate(self._counts), strict=True)
+        lines = [f'{name}_bucket{{le="{le}",{labels}}} {count}.0\n' for le, count in buckets]
+        ending = f"{name}_count{{{labels}}} {total}.0\n{name}_sum{{{labels}}} {self._sum}\n"
+        return "".join(lines) + ending
+
+
+class Series:
+    """One tenant's use of one model."""
+
+    def __init__(self, tenant: str, model: str) -> None:
+        self.labels = _labels(tenant, model)
+        self.outcomes: Counter[str] = Counter()
+        self.tokens: Counter[str] = Counter()
+        self.decisions: Counter[str] = Counter()
+        self.queue_wait = Histogram()
+        self.first_token = Histogram()
+        self.recent_waits: deque[float] = deque(maxlen=_RECENT_WAITS)
+
+
+# The third label's values are our own words, which need no escapes.
+_COUNTERS: list[tuple[str, str, str, Callable[[Series], Counter[str]]]] = [
+    ("requests", "Requests that ended.", "outcome", lambda s: s.outcomes),
+    ("tokens", "Tokens served.", "kind", lambda s: s.tokens),
+    ("shadow_decisions", "What enforcing would have done.", "decision", lambda s: s.decisions),
+]
+_HISTOGRAMS: list[tuple[str, str, Callable[[Series], Histogram]]] = [
+    ("queue_wait_seconds", "Wait before a request started.", lambda s: s.queue_wait),
+    (
+        "time_to_first_token_seconds",
+        "From a stream's arrival to its first output.",
+        lambda s: s.first_token,
+    ),
+]
+
+
+def series_text(all_series: list[Series]) -> Iterator[str]:
+    for name, text, label, tally_of in _COUNTERS:
+        yield _header(f"{name}_total", text, "counter")
+        for series in all_series:
+            yield "".join(
+                f'kvgate_{name}_total{{{label}="{value}",{series.labels}}} {count}.0\n'
+                for value, count in tally_of(series).items()
+            )
+    for name, text, histogram_of in _HISTOGRAMS:
+        yield _header(name, text, "histogram")
+        for series in all_series:
+            yield histogram_of(series).text(f"kvgate_{name}", series.labels)
+
+
+def queues_text(tenants: Iterable[str], models: list[ModelStatus]) -> Iterator[str]:
+    """Every tenant has a value, so that an empty queue reads as 0 and not as missing."""
+    tenants = list(tenants)
+    for state, text in ("waiting", "Requests in the queue."), ("running", "Requests inside vLLM."):
+        yield _header(f"requests_{state}", text, "gauge")
+        for model in models:
+            counts = dict.fromkeys(tenants, 0)
+            counts |= {each.name: getattr(each, f"num_{state}") for each in model.tenants}
+            for tenant, count in counts.items():
+                yield f"kvgate_requests_{state}{{{_labels(tenant, model.name)}}} {count}.0\n"
+
+
+def _header(name: str, text: str, kind: str) -> str:
+    return f"# HELP kvgate_{name} {text}\n# TYPE kvgate_{name} {kind}\n"
+
+
+def _labels(tenant: str, model: str) -> str:
+    return f'model="{model.translate(_ESCAPES)}",tenant="{tenant.translate(_ESCAPES)}"'
