@@ -259,9 +259,11 @@ def test_requests_that_wait_for_a_lora_slot_are_not_taken_for_a_cap(num_deferred
 
 def test_answers_of_one_token_are_not_taken_for_a_cap_of_one():
     gate = Gate()
-    for second in range(3):
+    for second in range(20):
+        for _ in range(20):
+            gate.end(gate.send(10))
         gate.wait(1)
-        gate.observe(Reading(0.01, 1, 6, generation_tokens_total=200 * second))
+        gate.observe(Reading(0.01, 1, 6, generation_tokens_total=20 * second))
     assert gate.pool.max_num_seqs is None
 
 
@@ -316,3 +318,11 @@ def test_what_our_own_requests_take_beyond_the_ledger_is_not_called_foreign_and_
     assert waiter not in gate.started
     gate.end(request)
     assert waiter in gate.started
+
+
+def test_stating_the_size_on_a_reload_keeps_what_is_running_in_the_ledger():
+    gate = Gate(sizing=Sizing.LEARNED, room_per_token=2.0)
+    gate.send(1600)
+    assert gate.pool.reserved_tokens == 3200
+    gate.core.set_pool("m", "a", PoolSpec(20_000, sizing=Sizing.STATED))
+    assert (gate.pool.capacity_tokens, gate.pool.reserved_tokens) == (20_000, 1600)

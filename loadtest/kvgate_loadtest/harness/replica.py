@@ -40,6 +40,7 @@ class Replica:
             prompt_tokens_total=stats.prompt_tokens_total,
             round_trip_seconds=round_trip_seconds,
             num_deferred=0,
+            prefix_hits_total=stats.prefix_hits_total,
         )
 
     def _step(self) -> None:

@@ -61,11 +61,12 @@ class Admission:
             scheduler.waiting.configure(policies)
 
     def set_pool(self, model: str, pool: str, spec: PoolSpec) -> None:
-        """Add an engine, or change it. If its cache is another, what was known of it is dropped."""
+        """Add an engine, or change it. With another block size its old blocks mean nothing."""
         scheduler = self._scheduler(model)
         engine = scheduler.engines.by_name.get(pool)
-        if engine and _cache_kind(engine.spec) == _cache_kind(spec):
-            engine.spec, engine.capacity = spec, spec.capacity_tokens or 0
+        blocks = (spec.block_size, spec.prefix_caching)
+        if engine and (engine.spec.block_size, engine.spec.prefix_caching) == blocks:
+            engine.change_spec(spec)
         else:
             self.remove_pool(pool)
             engine = scheduler.engines.by_name[pool] = EngineState(pool, spec)
@@ -172,7 +173,3 @@ class Admission:
             self._schedulers[model] = Scheduler(model, self._running_sequences)
             self._schedulers[model].keeps_interactive_room = self._has_interactive
         return self._schedulers[model]
-
-
-def _cache_kind(spec: PoolSpec) -> tuple[object, ...]:
-    return spec.block_size, spec.prefix_caching, spec.sizing, spec.room_per_token, spec.state_room

@@ -75,6 +75,7 @@ class Reading:
     prompt_tokens_total: float | None = None
     round_trip_seconds: float = 0.0  # of the scrape
     num_deferred: int | None = None  # of those waiting: for a LoRA slot or the like, not for room
+    prefix_hits_total: float | None = None  # tokens
 
 
 @dataclass(frozen=True, slots=True)

@@ -92,7 +92,7 @@ class Selection:
 
     @property
     def max_lead(self) -> float:
-        return CREDIT_SHARE * self.engines.available[0].usable_tokens
+        return CREDIT_SHARE * self.engines.available[0].cache.usable_tokens
 
     def choose(self) -> Choice | None:
         for ticket, aged in self._candidates():
@@ -177,14 +177,15 @@ class Selection:
         return self._least_full[allowed]
 
     def _kept_room(self, ticket: Ticket, engine: EngineState, aged: bool) -> KeptRoom:
-        # Higher classes wait behind a floor's request, so it would keep room from them in vain.
-        share = self.interactive_share if ticket.rank and ticket is not self._by_floor else 0.0
+        # A floor's request goes before waiting interactive ones, so it keeps no room for them.
+        holds_them_up = ticket is self._by_floor and self.waiting.shares.has_interactive
+        share = self.interactive_share if ticket.rank and not holds_them_up else 0.0
         kept = KeptRoom(share, keeps_slots=share > MIN_SHARE)
         found = self.look_up(ticket)
         if found.seat in engine.seats:
             # Its room was kept for it. A turn that has grown much leaves room like any newcomer.
             growth = ticket.num_prompt_tokens - found.cached_tokens
-            return KeptRoom() if growth <= MIN_SHARE * engine.usable_tokens else kept
+            return KeptRoom() if growth <= MIN_SHARE * engine.cache.usable_tokens else kept
         if aged or self._is_short_of_time(self.waiting.queues[ticket.request.tenant]):
             return kept
         own, seated = self.waiting.queues[ticket.request.tenant], engine.seats.room_by_tenant
@@ -250,7 +251,7 @@ class Selection:
     def _is_aged(self, queue: TenantQueue) -> bool:
         head, policy = queue.head, queue.profile.policy
         seconds = (policy.max_wait_seconds if policy.patient else policy.standing_wait_seconds) / 2
-        if refill_seconds := self.engines.available[0].refill_seconds:
+        if refill_seconds := self.engines.available[0].cache.refill_seconds:
             seconds = min(seconds, AGED_REFILLS * refill_seconds)
         late = self.now >= head.deadline - (head.deadline - head.arrived_at) / 4
         return late or self.now - queue.head_since >= seconds

@@ -15,7 +15,7 @@ from kvgate.admission.messages import Reading
 _WANTED = re.compile(
     rb"\n(process_start_time_seconds|vllm:(?:(?:kv|gpu)_cache_usage_perc|cache_config_info"
     rb"|num_requests_(?:running|waiting|waiting_by_reason)|engine_sleep_state"
-    rb"|(?:num_preemptions|generation_tokens|prompt_tokens)_total))"
+    rb"|(?:num_preemptions|generation_tokens|prompt_tokens|prefix_cache_hits)_total))"
     rb"(\{.*\})?[ \t]+(\S+)"
 )
 _ENGINE = re.compile(rb'[{,] ?engine="(\d{1,6})"')
@@ -89,6 +89,7 @@ def _reading(series: dict[bytes, float], round_trip_seconds: float) -> Reading:
         prompt_tokens_total=first(b"prompt_tokens_total"),
         round_trip_seconds=round_trip_seconds,
         num_deferred=None if deferred is None else int(deferred),
+        prefix_hits_total=first(b"prefix_cache_hits_total"),
     )
 
 

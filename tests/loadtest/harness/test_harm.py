@@ -76,3 +76,9 @@ def test_a_call_that_is_served_on_a_retry_is_not_lost():
     )
     assert once.lost == once.refused > 0
     assert thrice.lost == len(traffic) - thrice.ok < once.lost
+
+
+@pytest.mark.parametrize("engine", [GEMMA3, GPTOSS])
+def test_conversations_keep_their_prefixes_in_a_cache_with_windows(engine):
+    alone, gated = map(summarise, both(build("agents"), engine))
+    assert gated.seconds <= 0.75 * alone.seconds

@@ -40,6 +40,11 @@ class Footprint:
     saved_state: float = 0.0
     window_tokens: float = LIKELY_WINDOW_TOKENS
 
+    @property
+    def per_prefill_token(self) -> float:
+        """A window keeps all of the chunk that is being computed."""
+        return self.per_token + self.per_window_token
+
     def tail(self, num_tokens: ArrayLike, has_crossed_block: ArrayLike) -> Floats:
         """What one sequence takes beside its full-attention blocks."""
         window = self.per_window_token * np.minimum(num_tokens, self.window_tokens)

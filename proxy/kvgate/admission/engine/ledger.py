@@ -21,9 +21,9 @@ UPDATES_PER_REDRAW = 4
 class Ledger:
     """Whole prompt blocks are in the tree, and count once. The rest is private to a request."""
 
-    def __init__(self, spec: PoolSpec, footprint: Footprint) -> None:
+    def __init__(self, spec: PoolSpec) -> None:
         self.tree = PrefixTree(spec.block_size)
-        self.footprint = footprint
+        self.footprint = Footprint()
         self.runs: dict[Request, Run] = {}
         self.num_sequences = 0
         self._block_size = spec.block_size
@@ -76,7 +76,11 @@ class Ledger:
         own_tokens = self._own_prompt_tokens(request, match.held_tokens)
         shape = self._shape(request, 0.0, room, own_tokens)
         [curve] = draw_curves([ticket.profile.lengths], [shape], self.footprint)
-        return self._forecast.peak(self.room + room, curve, kept, capacity)
+        peak = self._forecast.peak(self.room + room, curve, kept, capacity)
+        # Each turn leaves the last one's windows and states in the cache, where they are of no use
+        # and yet push out the conversations that have paused longest.
+        tails = self._private_room - self.footprint.per_token * self._private_tokens
+        return Peak(peak.running, peak.with_seats + max(kept.values(), default=0) * tails)
 
     def seated_tenants(self) -> Iterable[str]:
         """Those whose running requests are likely to leave seats."""
@@ -143,7 +147,7 @@ class Ledger:
             )
             unseen = blocks * size if computed else 0
             idle_tokens += self.tree.release(leaf, request.tenant, unseen, computed=computed)
-        return per_token * idle_tokens
+        return per_token * (idle_tokens + tail_tokens)  # as in `peak`, they count twice
 
     def change_footprint(self, footprint: Footprint) -> None:
         self.footprint = footprint

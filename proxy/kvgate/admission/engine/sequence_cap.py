@@ -7,8 +7,7 @@ from kvgate.admission.messages import Reading
 # A level number of running requests means a cap only after this many steps: a long prefill also
 # keeps it level, but for few steps.
 EVIDENCE_STEPS = 64
-# Steps are worked out from the running gauge, which misses answers that last only a step or two.
-# So one reading never counts for much.
+# Steps are estimated from a counter and a gauge that may not agree, so no reading counts for much.
 MAX_STEPS_PER_READING = 16
 MEMORY_SECONDS = 30.0  # keeping under a cap hides it, so it is tested again
 MAX_KV_USAGE = 0.8

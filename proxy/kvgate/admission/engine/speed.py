@@ -67,6 +67,7 @@ class PrefillClock:
         self.tokens_per_second = PRIOR_PREFILL_TOKENS_PER_SECOND
         self.num_pending_sequences = 0
         self.num_pending_tokens = 0  # that no running request held before
+        self.num_begun = 0  # sequences that have had their first token since the last scrape
         self._pending: OrderedDict[Run, _Sent] = OrderedDict()
         self._position = 0
         self._done_position = 0
@@ -117,6 +118,7 @@ class PrefillClock:
         if sent is None:
             return
         self._unassigned_tokens -= _counted_tokens(run)
+        self.num_begun += run.ticket.request.num_sequences
         for earlier, its in self._pending.items():
             if its.position >= sent.position:
                 break

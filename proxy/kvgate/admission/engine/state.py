@@ -1,25 +1,22 @@
-"""One engine: its ledger, its speed, and whether it can take a request now."""
+"""One engine: its cache, its speed, and whether it can take a request now."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from kvgate.admission.conversations import Seat
-from kvgate.admission.engine.correction import Correction, Extremes
-from kvgate.admission.engine.footprint import Footprint, FootprintFit
-from kvgate.admission.engine.gauge import sample_of
-from kvgate.admission.engine.ledger import Ledger
+from kvgate.admission.engine.cache import Cache
+from kvgate.admission.engine.correction import Correction
 from kvgate.admission.engine.pacing import PrefillWindow
 from kvgate.admission.engine.prefix_tree import Match
 from kvgate.admission.engine.run import Run
 from kvgate.admission.engine.seats import Seats
 from kvgate.admission.engine.sequence_cap import SequenceCap
 from kvgate.admission.engine.speed import PrefillClock, StepClock
-from kvgate.admission.messages import Limit, PoolSpec, PoolStatus, Reading, Sizing, Usage
+from kvgate.admission.messages import Limit, PoolSpec, PoolStatus, Reading, Usage
 from kvgate.admission.ticket import Ticket
 
 PROGRESS_SECONDS = 0.1  # how old the answers' progress may be when a decision uses it
 BUSY_REST_SECONDS = 0.25
-FIRST_SAMPLES = 20  # of the gauge, which are wanted soon
 
 
 @dataclass(slots=True)
@@ -39,32 +36,19 @@ class EngineState:
         self.capacity = spec.capacity_tokens or 0
         self.available = True
         self.share = 1.0
-        self._fit = FootprintFit(spec) if spec.sizing is Sizing.LEARNED else None
-        self.ledger = Ledger(spec, self._fit.footprint if self._fit else Footprint())
         self.seats = Seats()
         self.prefill = PrefillClock()
+        self.cache = Cache(spec, self.prefill)
+        self.ledger = self.cache.ledger
         self.last_started_at = -math.inf
         self.fullness = 0.0  # a share, as of its last event
         self.full_until = -math.inf  # it has held a request back, and nothing has happened since
         self._steps = StepClock()
         self._window = PrefillWindow(self._steps)
-        self._correction = Correction()
         self._cap = SequenceCap()
-        self._room_per_token = spec.room_per_token  # of the requests that it usually runs
         self._num_deferred = 0
         self._advanced_at = -math.inf
         self._rests_until = -math.inf
-        self._recent = Extremes()
-
-    @property
-    def usable_tokens(self) -> float:
-        """How many tokens of its usual requests the cache holds."""
-        return self.capacity / self._room_per_token
-
-    @property
-    def refill_seconds(self) -> float:
-        """The time to prefill the whole cache: this engine's natural unit of time."""
-        return self.usable_tokens / self.prefill.tokens_per_second
 
     @property
     def seconds_per_token(self) -> float:
@@ -72,8 +56,7 @@ class EngineState:
 
     @property
     def wants_readings(self) -> bool:
-        is_new = self._fit is not None and self._fit.num_samples < FIRST_SAMPLES
-        return self._is_half_full or (is_new and bool(self.ledger.runs))
+        return self._is_half_full or self.cache.wants_samples
 
     def load(self, ticket: Ticket, match: Match) -> float:
         """How full it would be with this request, as a share."""
@@ -84,13 +67,15 @@ class EngineState:
     def cold_seconds(self, num_requests: int, num_prompt_tokens: int, answer_tokens: int) -> float:
         """About how long it would take to serve these requests with nothing cached."""
         cap = self.spec.max_num_seqs or self._cap.max_num_seqs or math.inf
-        batches = max(num_prompt_tokens / (self.usable_tokens or math.inf), num_requests / cap)
+        batches = max(
+            num_prompt_tokens / (self.cache.usable_tokens or math.inf), num_requests / cap
+        )
         decode_seconds = batches * answer_tokens * self._steps.decode_seconds
         return num_prompt_tokens / self.prefill.tokens_per_second + decode_seconds
 
     def limit(self, ticket: Ticket, match: Match, kept: KeptRoom, now: float) -> Limit:
         """What keeps this request from starting here now."""
-        ledger, foreign = self.ledger, self._correction.foreign_room(now)
+        ledger, foreign = self.ledger, self.cache.correction.foreign_room(now)
         if now < self._rests_until:
             return Limit.SEQUENCES
         if not ledger.runs and not foreign:
@@ -105,14 +90,16 @@ class EngineState:
             fits = ledger.new_room(ticket, match) <= self.capacity - foreign
             return Limit.NOTHING if fits else Limit.KV_CACHE
         room = min(self.capacity - foreign, self.capacity * self.share)
-        room *= 1 - self._correction.headroom - kept.interactive_share
-        room -= self._error_room(now)
-        if ledger.worst_case_room(ticket, match) + kept.seated_room <= room:
+        room *= 1 - self.cache.correction.headroom - kept.interactive_share
+        room -= self.cache.error_room(now)
+        chance = max(kept.return_chances.values(), default=0)
+        seats = kept.seated_room + chance * self.cache.misses.slack * self.capacity
+        if ledger.worst_case_room(ticket, match) + seats <= room:
             return Limit.NOTHING
         peak = ledger.peak(ticket, match, kept.return_chances, self.capacity)
         if peak.running > room:
             return Limit.KV_CACHE
-        return Limit.NOTHING if peak.with_seats + kept.seated_room <= room else Limit.CONVERSATIONS
+        return Limit.NOTHING if peak.with_seats + seats <= room else Limit.CONVERSATIONS
 
     def catch_up(self, now: float) -> None:
         """Let time pass: answers grow and seats lapse with no event."""
@@ -135,6 +122,7 @@ class EngineState:
         self.prefill.sent(run, now, self._steps.decode_seconds)
         if not ticket.request.forced_output and ticket.request.max_tokens:
             ticket.profile.lengths.started()
+        self.cache.misses.expect(ticket.num_cached_tokens)
         self.last_started_at = now
         self._changed(now)
 
@@ -150,7 +138,7 @@ class EngineState:
             self.ledger.close(run, computed=self.prefill.forget(run) is None)
         else:
             self.ledger.advance(run, usage.output_tokens / request.num_sequences)
-            self._note_extremes()
+            self.cache.note_extremes()
             self.prefill.completed(run, now)
             idle_room = self.ledger.close(run, computed=True)
             self._learn_from(run, usage, now)
@@ -160,35 +148,39 @@ class EngineState:
         self._changed(now)
         return usage.output_tokens if usage else round(run.generated_tokens * request.num_sequences)
 
+    def change_spec(self, spec: PoolSpec) -> None:
+        if replace(spec, max_num_seqs=self.spec.max_num_seqs) != self.spec:
+            self.cache.resize(spec)
+        self.spec, self.capacity = spec, self.cache.capacity
+
     def rest(self, now: float) -> None:
         self._rests_until = now + BUSY_REST_SECONDS
 
     def forget_cache(self) -> None:
         self.ledger.tree.evict(0)
         self.seats = Seats()
-        self._correction, self._cap = Correction(), SequenceCap()
+        self.cache.correction, self._cap = Correction(), SequenceCap()
 
     def observe(self, reading: Reading, now: float) -> None:
-        steps = self._observe_speed(reading, now)
+        decode_steps = self._observe_speed(reading, now)
         self._advance(now)
-        self._observe_footprint(reading)
-        self._correction.observe(reading, now, self.capacity, self._recent)
+        self.cache.observe(reading, now)
         num_queued = (reading.num_waiting or 0) - self._num_deferred
-        self._cap.observe(reading, now, steps or 0, num_queued, self._next_share())
-        self._recent, self.full_until = Extremes(), -math.inf
+        self._cap.observe(reading, now, decode_steps, num_queued, self.cache.next_prompt_share())
+        self.full_until = -math.inf
         self._changed(now)
 
     def status(self, now: float) -> PoolStatus:
-        usage = self._correction.reading.kv_usage
+        usage = self.cache.correction.reading.kv_usage
         return PoolStatus(
             name=self.name,
             available=self.available,
             capacity_tokens=self.spec.capacity_tokens,
-            reserved_tokens=round(self.ledger.room + self._error_room(now)),
+            reserved_tokens=round(self.ledger.room + self.cache.error_room(now)),
             observed_tokens=round(usage * self.capacity)
             if usage is not None and self.capacity
             else None,
-            foreign_tokens=round(self._correction.foreign_room(now)),
+            foreign_tokens=round(self.cache.correction.foreign_room(now)),
             num_running=self.ledger.num_sequences,
             max_num_seqs=self.spec.max_num_seqs or self._cap.max_num_seqs,
             prefill_tokens_per_second=self.prefill.tokens_per_second,
@@ -198,10 +190,6 @@ class EngineState:
     @property
     def _is_half_full(self) -> bool:
         return self.fullness > 0.5 and self.capacity > 0
-
-    def _error_room(self, now: float) -> float:
-        error = self._correction.error_room(self.ledger.room, now)
-        return max(0.0, error) if self.spec.sizing is Sizing.STATED else error
 
     def _has_slots(self, ticket: Ticket, kept: KeptRoom) -> bool:
         cap = self.spec.max_num_seqs or self._cap.max_num_seqs
@@ -216,7 +204,7 @@ class EngineState:
 
     def _has_enough_prefill(self, ticket: Ticket, now: float) -> bool:
         has_newcomer = self.prefill.num_pending_sequences > self._num_deferred
-        if self._correction.foreign_waiting(now) and has_newcomer:
+        if self.cache.correction.foreign_waiting(now) and has_newcomer:
             return True  # vLLM has a queue already: keep one place in it, no more
         if not (backlog_seconds := self.prefill.backlog_seconds(now)):
             return False
@@ -225,9 +213,9 @@ class EngineState:
             return False
         return ticket.rank > 0 or self.prefill.pending_seconds(ticket.rank) >= window
 
-    def _observe_speed(self, reading: Reading, now: float) -> float | None:
-        """Gives the tokens that each sequence has had since the last scrape."""
-        correction, seconds = self._correction, now - self._correction.read_at
+    def _observe_speed(self, reading: Reading, now: float) -> float:
+        """Gives the steps of decoding since the last scrape."""
+        correction, seconds = self.cache.correction, now - self.cache.correction.read_at
         steps = None
         generated = correction.increase("generation_tokens_total", reading, now)
         if generated is not None:
@@ -243,28 +231,9 @@ class EngineState:
         self._num_deferred = min(deferred, num_waiting)
         self.prefill.queued(num_waiting - self._num_deferred, now, self.seconds_per_token)
         self._window.observe(num_waiting > self._num_deferred, reading, steps, seconds)
-        return steps
-
-    def _observe_footprint(self, reading: Reading) -> None:
-        ledger, recent = self.ledger, self._recent
-        sample = self._fit and sample_of(reading, self.capacity, ledger, self.prefill, recent)
-        if not (self._fit and sample):
-            return
-        self._fit.add(sample)
-        if self._fit.footprint is not ledger.footprint and (before := ledger.room):
-            ledger.change_footprint(self._fit.footprint)
-            recent.most_room *= ledger.room / before
-            recent.least_room *= ledger.room / before
-        if ledger.num_tokens:
-            self._room_per_token += (ledger.room / ledger.num_tokens - self._room_per_token) / 4
-
-    def _next_share(self) -> float:
-        """vLLM starts a prompt only if all of it would fit, in the window layers too."""
-        run, footprint = next(iter(self.prefill.pending), None), self.ledger.footprint
-        if run is None or not self.capacity:
-            return 0.0
-        steepest = footprint.per_token + footprint.per_window_token
-        return run.own_prompt_tokens * steepest / self.capacity
+        # An answer of one token never shows as running, so first tokens would pass for many steps.
+        num_begun, self.prefill.num_begun = self.prefill.num_begun, 0
+        return steps * (1 - num_begun / generated) if steps and generated else 0.0
 
     def _generated_tokens(self, run: Run, now: float) -> float:
         request = run.ticket.request
@@ -280,24 +249,11 @@ class EngineState:
         self._changed(now)
 
     def _changed(self, now: float) -> None:
-        ledger = self.ledger
-        self._note_extremes()
-        taken = ledger.room + self._error_room(now) + self._correction.foreign_room(now)
-        ledger.tree.evict(int((self.capacity - taken) / ledger.footprint.per_token))
+        taken = self.cache.settle(now)
         if self.capacity:
             self.fullness = taken / self.capacity
         else:
-            self.fullness = ledger.num_sequences / (self.spec.max_num_seqs or 1)
-
-    def _note_extremes(self) -> None:
-        recent, ledger, prefill = self._recent, self.ledger, self.prefill
-        sequences, tokens = prefill.num_pending_sequences, prefill.num_pending_tokens
-        unsure = ledger.footprint.room(tokens + sequences * self.spec.block_size, sequences)
-        recent.most_room = max(recent.most_room, ledger.room)
-        recent.least_room = min(recent.least_room, ledger.room - unsure)
-        recent.most_sequences = max(recent.most_sequences, ledger.num_sequences)
-        recent.most_pending_sequences = max(recent.most_pending_sequences, sequences)
-        recent.most_pending_tokens = max(recent.most_pending_tokens, tokens)
+            self.fullness = self.ledger.num_sequences / (self.spec.max_num_seqs or 1)
 
     def _learn_from(self, run: Run, usage: Usage, now: float) -> None:
         request, profile = run.ticket.request, run.ticket.profile
@@ -308,8 +264,8 @@ class EngineState:
             weight = request.num_events / (request.num_events + 500)
             ratio = usage.output_tokens / request.num_events
             profile.tokens_per_event += weight * (ratio - profile.tokens_per_event)
-        counted = self._correction.reading.generation_tokens_total is not None
-        if run.generated_tokens and not (counted and self._correction.fresh(now)):
+        counted = self.cache.correction.reading.generation_tokens_total is not None
+        if run.generated_tokens and not (counted and self.cache.correction.fresh(now)):
             self._steps.timed(now, run.generated_tokens, now - run.started_at)
 
     def _keep_seat(self, run: Run, idle_room: float, now: float) -> None:
@@ -317,4 +273,4 @@ class EngineState:
         returns.ended()
         seat = Seat(ticket.request.tenant, returns, now, ticket.num_prompt_tokens, idle_room)
         self.seats.expire(now)
-        self.seats.leave(run.leaves[0], seat, returns.hold_seconds(self.refill_seconds))
+        self.seats.leave(run.leaves[0], seat, returns.hold_seconds(self.cache.refill_seconds))

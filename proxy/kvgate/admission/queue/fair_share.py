@@ -36,6 +36,10 @@ class FairShare:
         """Whether anyone who can be served is waiting."""
         return any(self._classes)
 
+    @property
+    def has_interactive(self) -> bool:
+        return bool(self._classes[Priority.INTERACTIVE.rank])
+
     def classes(self) -> Iterator[tuple[Ranking[TenantQueue], bool]]:
         """Each class's tenants, least served first, and whether it is there by its floor."""
         ranked = [(rank, queues) for rank, queues in enumerate(self._classes) if queues]
