@@ -38,7 +38,7 @@ tenants:
   coding:
     api_keys: [sk-example-coding]
     on_context_overflow: clamp  # coding agents ask for the whole window as output
-    max_wait_seconds: 60
+    max_wait_seconds: 60  # with neither wait set, its requests would queue for up to 9 minutes
     standing_wait_seconds: 60  # a turn is worth waiting for, also under lasting overload
     tokens_per_minute: 2_000_000
     cached_token_weight: 0.1  # each turn resends the history, which is cheap to serve

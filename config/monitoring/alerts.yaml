@@ -58,6 +58,15 @@ groups:
           summary: 'Interactive requests for {{ $labels.model }} wait about {{ printf "%.1f" $value }} s.'
           description: The status page says what limits admission. Add a replica, or move a tenant to a lower priority.
 
+      # A standard tenant that sets no waits is queued, so its overload shows here and not as refusals.
+      - alert: KvgateLongQueue
+        expr: max by (job, model) (avg_over_time(kvgate_predicted_wait_seconds{priority="standard"}[5m])) > 15
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: 'The queue for {{ $labels.model }} is about {{ printf "%.0f" $value }} s long.'
+          description: The status page says what limits admission. Add a replica, or give bulk work a batch tenant.
+
       - alert: KvgateStaleReadings
         expr: kvgate_upstream_scrape_age_seconds > 30 and kvgate_upstream_up == 1
         for: 2m

@@ -75,6 +75,17 @@ tests:
         exp_samples:
           - {labels: '{alertname="KvgateInteractiveWait", model="slow"}', value: 1}
 
+  - name: a standard queue stays long, and a short one is no cause for alarm
+    interval: 1m
+    input_series:
+      - {series: 'kvgate_predicted_wait_seconds{model="long", priority="standard"}', values: 25x12}
+      - {series: 'kvgate_predicted_wait_seconds{model="short", priority="standard"}', values: 3x12}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 12m
+        exp_samples:
+          - {labels: '{alertname="KvgateLongQueue", model="long"}', value: 1}
+
   - name: readings are stale only for a replica in use
     interval: 1m
     input_series:

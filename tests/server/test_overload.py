@@ -146,3 +146,14 @@ def test_retry_hints_are_jittered_within_what_clients_follow(predicted):
     assert len(milliseconds) > 20
     assert min(milliseconds) >= max(1000, min(predicted or 0, 47) * 1000)
     assert max(int(hint["Retry-After"]) for hint in hints) <= 59
+
+
+async def test_an_encoder_model_takes_several_batches_at_once(start_gate, start_vllm, caplog):
+    vllm = await start_vllm(capacity_tokens=0, behaviour=do.held())
+    gate = await start_gate(vllm)
+    body = {"model": "m", "input": [[number] for number in range(100)]}
+    batches = asyncio.gather(*(gate.send("/v1/embeddings", json=body) for _ in range(3)))
+    await until(lambda: len(vllm.calls) == 3)
+    vllm.release()
+    assert [reply.status for reply in await batches] == [200] * 3
+    assert "--disable-log-stats" not in caplog.text

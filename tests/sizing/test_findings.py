@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -99,3 +100,9 @@ def test_history_adds_up_the_engines_and_skips_what_it_cannot_read():
     ]
     history = read_history("\n".join(lines).encode(), window=900)
     assert history == History(Lengths(200, p50=100, p99=500, longest=900), None, 40, 8)
+
+
+def test_requests_that_wait_for_a_lora_slot_are_no_sign_of_a_cap():
+    readings = steady(0.1, 9, 2)
+    assert codes(readings) == {"sequence_cap"}
+    assert codes([replace(reading, num_deferred=2) for reading in readings]) == set()

@@ -1,7 +1,7 @@
 """Who is next, and where: one pass over the front of a model's queue.
 
-The order is class, then the least served tenant, then cached prefixes, then arrival. The first
-request that does not fit an engine blocks it for this pass, so that freed room gathers for it.
+The order is class, then the least served tenant, then cached prefixes, then each tenant's turn.
+The first request that does not fit an engine blocks it for this pass, so that room gathers for it.
 
 A pass changes neither the queue nor what an engine holds. It keeps what it finds on the way, and
 the scheduler applies that afterwards.
@@ -219,7 +219,6 @@ class Selection:
             for queue in chain(front, others):
                 if self._goes_cheapest_first(queue):
                     yield from ((ticket, False) for ticket in queue.cheapest())
-                    continue
                 yield from ((ticket, False) for ticket in queue.in_turn())
 
     def _servable(self, queues: Iterable[TenantQueue]) -> Iterator[TenantQueue]:

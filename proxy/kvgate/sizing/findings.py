@@ -52,7 +52,7 @@ def diagnose(
 ) -> list[Finding]:
     """`readings` are one engine's, evenly spaced, with no restart among them."""
     gauges = [
-        _Gauges(r.kv_usage, r.num_running, r.num_waiting)
+        _Gauges(r.kv_usage, r.num_running, max(0, r.num_waiting - (r.num_deferred or 0)))
         for r in readings
         if r.kv_usage is not None and r.num_running is not None and r.num_waiting is not None
     ]

@@ -192,3 +192,24 @@ def test_a_bad_record_is_named_with_the_place(load, start_vllm, old, new, messag
     result = load("compare run.json")
     assert result.exit_code == 2
     assert message in result.stderr
+
+
+def test_a_closed_loop_runs_every_job_and_never_more_than_its_workers(load, start_vllm):
+    sizes = "--load-scale 0.025 --answer-scale 0.05 --duration-scale 0.001"
+    assert load(f"colleagues {sizes} --url {start_vllm().url} --out run.json").exit_code == 0
+    record = saved()
+    assert {name: (s.ok, s.lost) for name, s in record.tenants.items()} == {
+        "agents": (1, 0),
+        "script": (10, 0),
+    }
+    jobs = [entry for entry in record.requests if entry.tenant == "script"]
+    assert max(sum(j.sent <= job.sent < j.ended for j in jobs) for job in jobs) <= 4
+
+
+def test_a_record_of_the_first_release_opens_whole(load):
+    sample = Path(__file__).with_name("record_v1.json")
+    stored, opened = json.loads(sample.read_text()), read_record(sample).model_dump(mode="json")
+    assert stored["summary"].items() <= opened["summary"].items()
+    pairs = zip(stored["requests"], opened["requests"], strict=True)
+    assert all(old.items() <= new.items() for old, new in pairs)
+    assert load(f"compare {sample}").exit_code == 0

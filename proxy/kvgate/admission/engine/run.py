@@ -9,7 +9,7 @@ from kvgate.admission.ticket import Ticket
 
 @dataclass(eq=False, slots=True)
 class Run:
-    """A ticket's reservation on one pool."""
+    """A ticket's reservation on one engine."""
 
     ticket: Ticket
     started_at: float

@@ -33,7 +33,6 @@ class EngineState:
     def __init__(self, name: str, spec: PoolSpec) -> None:
         self.name = name
         self.spec = spec
-        self.capacity = spec.capacity_tokens or 0
         self.available = True
         self.share = 1.0
         self.seats = Seats()
@@ -49,6 +48,10 @@ class EngineState:
         self._num_deferred = 0
         self._advanced_at = -math.inf
         self._rests_until = -math.inf
+
+    @property
+    def capacity(self) -> int:
+        return self.cache.capacity
 
     @property
     def seconds_per_token(self) -> float:
@@ -67,9 +70,8 @@ class EngineState:
     def cold_seconds(self, num_requests: int, num_prompt_tokens: int, answer_tokens: int) -> float:
         """About how long it would take to serve these requests with nothing cached."""
         cap = self.spec.max_num_seqs or self._cap.max_num_seqs or math.inf
-        batches = max(
-            num_prompt_tokens / (self.cache.usable_tokens or math.inf), num_requests / cap
-        )
+        size_tokens = self.cache.usable_tokens or math.inf
+        batches = max(num_prompt_tokens / size_tokens, num_requests / cap)
         decode_seconds = batches * answer_tokens * self._steps.decode_seconds
         return num_prompt_tokens / self.prefill.tokens_per_second + decode_seconds
 
@@ -151,7 +153,7 @@ class EngineState:
     def change_spec(self, spec: PoolSpec) -> None:
         if replace(spec, max_num_seqs=self.spec.max_num_seqs) != self.spec:
             self.cache.resize(spec)
-        self.spec, self.capacity = spec, self.cache.capacity
+        self.spec = spec
 
     def rest(self, now: float) -> None:
         self._rests_until = now + BUSY_REST_SECONDS
@@ -171,15 +173,13 @@ class EngineState:
         self._changed(now)
 
     def status(self, now: float) -> PoolStatus:
-        usage = self.cache.correction.reading.kv_usage
+        usage = self.cache.correction.reading.kv_usage if self.capacity else None
         return PoolStatus(
             name=self.name,
             available=self.available,
             capacity_tokens=self.spec.capacity_tokens,
             reserved_tokens=round(self.ledger.room + self.cache.error_room(now)),
-            observed_tokens=round(usage * self.capacity)
-            if usage is not None and self.capacity
-            else None,
+            observed_tokens=None if usage is None else round(usage * self.capacity),
             foreign_tokens=round(self.cache.correction.foreign_room(now)),
             num_running=self.ledger.num_sequences,
             max_num_seqs=self.spec.max_num_seqs or self._cap.max_num_seqs,

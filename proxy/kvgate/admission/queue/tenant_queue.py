@@ -1,7 +1,7 @@
 """One tenant's waiting requests for one model.
 
-They are kept in three orders, so that no decision reads the whole queue: by arrival, by how much
-of the prompt is cached, and by the prompt itself. In the last, the requests that share the most
+They are kept in several orders, so that no decision reads the whole queue: by arrival, by how much
+is cached or is not, and by the prompt itself. In the last, the requests that share the most
 with a prompt are its two neighbours: one start caches for the next, so a group runs together.
 """
 
