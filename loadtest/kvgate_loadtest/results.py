@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 
+SMOOTH_GAP_SECONDS = 0.05  # 20 tokens a second
+
+
 class Status(StrEnum):
     OK = "ok"
     REFUSED = "refused"  # 408, 429 or 503, as the status or as a stream's first event
@@ -34,6 +37,13 @@ class Result:
     def good_tokens(self) -> int:
         """What it adds to goodput if it is good. Output is the dearer kind."""
         return self.prompt_tokens + 2 * self.output_tokens
+
+    @property
+    def token_gap(self) -> float | None:
+        """The mean time between its tokens. None if they all came at once."""
+        if self.ttft is None or not self.stall or self.output_tokens < 2:
+            return None
+        return (self.ended - self.sent - self.ttft) / (self.output_tokens - 1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,7 +86,11 @@ class Summary:
     stalled: int
     stall_max: float | None
     refusal_p50: float | None
-    lost: int | None = None  # requests whose last attempt was not served; older records lack it
+    # Older records lack the rest.
+    lost: int | None = None  # requests whose last attempt was not served
+    token_gap_p50: float | None = None  # of each stream's mean gap
+    token_gap_p95: float | None = None
+    smooth_tokens: int | None = None  # the goodput of streams with a smooth gap; None if plain
 
 
 def quantile(values: Sequence[float], fraction: float) -> float | None:
@@ -91,6 +105,8 @@ def summarise(results: Sequence[Result], objective: Objective = Objective()) -> 
     good = [result for result in served if objective.is_met(result)]
     ttfts = [result.ttft for result in served if result.ttft is not None]
     refusals = [r.ended - r.sent for r in results if r.status is Status.REFUSED]
+    gaps = [result.token_gap for result in served if result.token_gap is not None]
+    smooth = [result for result in good if (result.token_gap or 0) <= SMOOTH_GAP_SECONDS]
     largest = sorted(results, key=lambda result: result.size)[len(results) * 3 // 4 :]
     prompt_tokens = sum(result.prompt_tokens for result in served)
     return Summary(
@@ -117,6 +133,9 @@ def summarise(results: Sequence[Result], objective: Objective = Objective()) -> 
         stall_max=quantile([result.stall for result in served], 1),
         refusal_p50=quantile(refusals, 0.5),
         lost=sum(result.status is not Status.OK and not result.retried for result in results),
+        token_gap_p50=quantile(gaps, 0.5),
+        token_gap_p95=quantile(gaps, 0.95),
+        smooth_tokens=sum(result.good_tokens for result in smooth) if gaps else None,
     )
 
 

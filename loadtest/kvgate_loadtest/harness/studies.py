@@ -21,7 +21,7 @@ from kvgate_loadtest.harness.engines import HUGE_CACHE, LONG_WINDOW
 from kvgate_loadtest.harness.simulation import Report, Setup, simulate
 from kvgate_loadtest.results import Result, Status, summarise, summarise_by_tenant
 from kvgate_loadtest.sim.engine import EngineConfig
-from kvgate_loadtest.workloads import WORKLOADS, Conversation, Sizes, Span, Turn, build
+from kvgate_loadtest.workloads import RIG_WORKLOADS, Conversation, Sizes, Span, Turn, build
 
 Rows = Iterator[tuple[str, ...]]
 
@@ -70,7 +70,7 @@ def workloads(options: Options) -> Rows:
     """Each workload on an engine like the rig's."""
     seeds = options.seeds
     yield "Workload", "Engine alone", "With kvgate"
-    for name in WORKLOADS:
+    for name in RIG_WORKLOADS:
         setup = Setup(LONG_WINDOW) if name == "long_prompts" else Setup()
         yield name, *(_measure(name, each, seeds) for each in (replace(setup, tenants=None), setup))
 

@@ -18,6 +18,7 @@ _SIZES = {
     "max_model_len": "the context window",
     "speed": "how many times faster than the cost model to run",
     "num_speculative_tokens": "draft tokens in each decode step",
+    "long_prefill_token_threshold": "one prompt's tokens in a step that it shares; 0 for any",
 }
 
 

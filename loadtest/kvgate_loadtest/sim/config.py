@@ -17,13 +17,15 @@ class EngineConfig:
     prefix_caching: bool = True
     layout: Layout = field(default_factory=Layout)
     num_speculative_tokens: int = 0
+    long_prefill_token_threshold: int = 0  # 0 for none
 
     def __post_init__(self) -> None:
         for name in ("block_size", "max_num_seqs", "max_num_batched_tokens", "speed"):
             if not getattr(self, name) > 0:
                 raise ValueError(f"{name} must be above 0, not {getattr(self, name)}")
-        if self.num_speculative_tokens < 0:
-            raise ValueError("num_speculative_tokens must be 0 or more")
+        for name in ("num_speculative_tokens", "long_prefill_token_threshold"):
+            if getattr(self, name) < 0:
+                raise ValueError(f"{name} must be 0 or more")
         if self.max_model_len < 2 or self.max_blocks_per_request >= self.num_blocks:
             raise ValueError(
                 f"max_model_len must be from 2 to what the cache's {self.capacity_tokens} tokens"

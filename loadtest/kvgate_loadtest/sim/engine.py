@@ -35,6 +35,7 @@ class Output(NamedTuple):
     num_output_tokens: int  # so far
     finished: bool
     num_cached_tokens: int  # of the prompt, at first admission
+    gap_seconds: float  # since its last output; 0 for the first
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +49,8 @@ class EngineStats:
     cached_tokens_total: int
     prefix_queries_total: int  # this and the next are added at its first admission
     prefix_hits_total: int
+    first_tokens_total: int
+    gap_seconds_total: float  # between each sequence's outputs
 
 
 @dataclass(eq=False, slots=True)
@@ -62,6 +65,7 @@ class _Sequence:
     preempted: bool = False
     ran_chunk: bool = False  # in its last step, which may have left blocks out of reach
     num_drafts: int = 0  # speculative tokens in the step in flight
+    output_at: float = 0.0  # on the clock of busy time
 
 
 class Engine:
@@ -73,7 +77,8 @@ class Engine:
         self._step: list[_Sequence] = []
         self._chunks: list[tuple[int, int]] = []
         self._preemptions = self._generated = self._prompt = self._cached = 0
-        self._queries = self._hits = 0
+        self._queries = self._hits = self._first_tokens = 0
+        self._busy_seconds = self._gap_seconds = 0.0
         self._drafts = random.Random(0)
         # Most decode steps neither open a block, fill one nor leave one behind, and skip the pool.
         edges = (-1, 0, 1, config.layout.window - 1) if not config.layout.is_dense else (-1, 0)
@@ -115,7 +120,9 @@ class Engine:
         budget = self._serve_running(self.config.max_num_batched_tokens)
         if self._preemptions == preemptions_before:
             self._admit_waiting(budget)
-        return step_seconds(self._chunks) / self.config.speed if self._chunks else 0.0
+        seconds = step_seconds(self._chunks) / self.config.speed if self._chunks else 0.0
+        self._busy_seconds += seconds
+        return seconds
 
     def complete(self) -> list[Output]:
         """End the planned step: each sequence that is past its prefill gains output."""
@@ -128,12 +135,17 @@ class Engine:
             sequence.num_computed_tokens += num_new_tokens - 1
             self._generated += num_new_tokens
             count = sequence.num_tokens - sequence.num_prompt_tokens
+            gap = self._busy_seconds - sequence.output_at if count > 1 else 0.0
+            self._gap_seconds += gap
+            sequence.output_at = self._busy_seconds
             if count == 1:
+                self._first_tokens += 1
                 self._prompt += sequence.num_prompt_tokens
                 self._cached += sequence.num_cached_tokens
             if finished := sequence.num_tokens == sequence.num_final_tokens:
                 self.abort(sequence.request_id)
-            outputs.append(Output(sequence.request_id, count, finished, sequence.num_cached_tokens))
+            cached = sequence.num_cached_tokens
+            outputs.append(Output(sequence.request_id, count, finished, cached, gap))
         self._step = []
         return outputs
 
@@ -148,6 +160,8 @@ class Engine:
             cached_tokens_total=self._cached,
             prefix_queries_total=self._queries,
             prefix_hits_total=self._hits,
+            first_tokens_total=self._first_tokens,
+            gap_seconds_total=self._gap_seconds,
         )
 
     def _block_keys(self, tokens: bytes, cache_salt: str) -> list[int]:
@@ -214,6 +228,8 @@ class Engine:
     def _chunk_tokens(self, sequence: _Sequence, budget: int) -> int:
         computed, num_tokens = sequence.num_computed_tokens, sequence.num_tokens
         wanted = min(num_tokens - computed, budget)
+        if len(self._running) + len(self._waiting) > 1:
+            wanted = min(wanted, self.config.long_prefill_token_threshold or wanted)
         return sequence.tables.chunk_tokens(computed, wanted, num_tokens)
 
     def _run(self, sequence: _Sequence, num_new_tokens: int, num_drafts: int = 0) -> None:

@@ -107,6 +107,8 @@ class LiveEngine:
         choice = job.advance(index, output)
         if output.num_output_tokens == 1:
             self._metrics.first_token(time.monotonic() - job.arrived_at)
+        else:
+            self._metrics.next_token(output.gap_seconds)
         if output.finished:
             self._metrics.finished(
                 choice.finish_reason,

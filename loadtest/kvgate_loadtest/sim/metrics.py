@@ -8,6 +8,7 @@ from prometheus_client.registry import Collector
 from kvgate_loadtest.sim.engine import Engine
 
 _SECONDS_BUCKETS = (0.01, 0.02, 0.04, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
+_GAP_BUCKETS = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 10, 80)
 
 
 class Metrics(Collector):
@@ -21,6 +22,7 @@ class Metrics(Collector):
         self._output = self._histogram("request_generation_tokens", "Answer lengths.", lengths)
         self._limit = self._histogram("request_params_max_tokens", "Output limits.", lengths)
         self._ttft = self._histogram("time_to_first_token_seconds", "Time to the first token.")
+        self._gap = self._histogram("inter_token_latency_seconds", "Token gaps.", _GAP_BUCKETS)
         self._latency = self._histogram("e2e_request_latency_seconds", "Time to the last token.")
         self._successes = Counter(
             "vllm:request_success",
@@ -31,6 +33,9 @@ class Metrics(Collector):
 
     def first_token(self, seconds: float) -> None:
         self._ttft.observe(seconds)
+
+    def next_token(self, seconds: float) -> None:
+        self._gap.observe(seconds)
 
     def finished(
         self,
