@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-
 SMOOTH_GAP_SECONDS = 0.05  # 20 tokens a second
 
 

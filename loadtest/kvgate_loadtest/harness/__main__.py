@@ -4,12 +4,25 @@ import argparse
 from pathlib import Path
 
 from kvgate_loadtest.harness.defaults import clients, layouts
+from kvgate_loadtest.harness.pace import agreement, pace
 from kvgate_loadtest.harness.scaling import scaling
 from kvgate_loadtest.harness.search import search
 from kvgate_loadtest.harness.studies import Options, ablation, fairness, harm, sizes, workloads
 from kvgate_loadtest.jsonl import InputError
 
-_ALL = (workloads, ablation, sizes, harm, clients, layouts, search, fairness, scaling)
+_ALL = (
+    workloads,
+    ablation,
+    sizes,
+    harm,
+    clients,
+    layouts,
+    search,
+    pace,
+    agreement,
+    fairness,
+    scaling,
+)
 STUDIES = {study.__name__: study for study in _ALL}
 
 

@@ -1,6 +1,7 @@
 """Clients, an optional gate and replicas, joined as the server joins them."""
 
 import random
+import sys
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from kvgate.admission import (
     Priority,
     Reading,
     Request,
+    Slice,
     Start,
     TenantPolicy,
     Usage,
@@ -44,6 +46,7 @@ NO_SETTINGS = (
 )
 
 TOKENIZE_SECONDS_PER_TOKEN = 3e-6  # vLLM's own, before its scheduler sees a request
+READ_ID_SECONDS = 0.5e-6  # the same, for a prompt that comes as token ids
 MAX_RETRY_HINT_SECONDS = 120
 
 # A chat template's tokens, in about the usual numbers.
@@ -58,6 +61,7 @@ class Setup:
     stream: bool = True
     retries: int = 0
     metrics: bool = True
+    exact_ids: bool = True  # kvgate knows each prompt's tokens, so it can send slices
     old_labels: bool = False  # describe the cache as vLLM 0.20 does
     network_seconds: float = 0.005  # a round trip; scrapes take it too
     frontend_seconds: float = 0.002  # on average, between vLLM's HTTP server and its scheduler
@@ -80,6 +84,7 @@ class _Attempt:
     result: Result
     replica: Replica | None = None
     last_token_at: float | None = None
+    max_cached: int = sys.maxsize  # what slices computed is no hit
 
 
 def simulate(conversations: Sequence[Conversation], setup: Setup | None = None) -> Report:
@@ -161,6 +166,7 @@ class _Simulation:
         limit = min(conversation.turns[turn].max_tokens or room, room)
         tenant = DEFAULT_TENANT if self._setup.tenants == NO_SETTINGS else conversation.tenant
         request = Request(tenant, "model", [prompt], limit, stream=self._setup.stream)
+        request.exact_ids = self._setup.exact_ids
         result = Result(
             conversation.label or conversation.tenant, now, size=size, prompt_tokens=size
         )
@@ -190,9 +196,22 @@ class _Simulation:
         seconds += self._setup.frontend_seconds * self._jitter.uniform(0, 2)
         self._clock.after(seconds, arrive)
 
+    def _forward_slice(self, piece: Slice) -> None:
+        def arrive() -> None:
+            prefix = piece.request.prompts[0][: piece.num_tokens * TOKEN_BYTES]
+            self._replicas[piece.pool].add(piece, prefix, 1)
+
+        seconds = self._setup.network_seconds + READ_ID_SECONDS * piece.num_tokens
+        self._clock.after(seconds + self._setup.frontend_seconds, arrive)
+
     def _deliver(self, outputs: list[Output]) -> None:
         now, stream, eventful = self._clock.now, self._setup.stream, False
         for output in outputs:
+            if self._gate and isinstance(piece := output.request_id, Slice):
+                usage = Usage(piece.num_tokens, 1, output.num_cached_tokens)
+                self._gate.sliced(piece.request, now, usage)
+                eventful = True
+                continue
             attempt = self._attempts[output.request_id]
             if stream or output.finished:
                 self._see_token(attempt, now)
@@ -203,7 +222,7 @@ class _Simulation:
                     eventful = True
             if output.finished:
                 attempt.result.output_tokens = output.num_output_tokens
-                attempt.result.cached_tokens = output.num_cached_tokens
+                attempt.result.cached_tokens = min(output.num_cached_tokens, attempt.max_cached)
                 self._end(attempt, Status.OK)
                 eventful = True
         if eventful:
@@ -257,10 +276,15 @@ class _Simulation:
         if self._gate is None:
             return
         for decision in self._gate.poll(self._clock.now):
+            attempt = self._attempts[decision.request]
             if isinstance(decision, Start):
-                self._forward(self._attempts[decision.request], decision.pool)
+                if decision.max_cached_tokens is not None:
+                    attempt.max_cached = decision.max_cached_tokens
+                self._forward(attempt, decision.pool)
+            elif isinstance(decision, Slice):
+                self._forward_slice(decision)
             else:
-                self._refused(self._attempts[decision.request], decision.refusal)
+                self._refused(attempt, decision.refusal)
         self._poll_at = at = self._gate.next_poll_at
         if at is not None:
             self._clock.after(at - self._clock.now, partial(self._wake, at))

@@ -9,10 +9,10 @@ from unittest.mock import patch
 
 from kvgate.admission import Priority, TenantPolicy
 from kvgate.admission.conversations import Returns
+from kvgate.admission.engine.compute import Compute
 from kvgate.admission.engine.forecast import Peak
 from kvgate.admission.engine.ledger import Ledger
 from kvgate.admission.engine.prefix_tree import Match
-from kvgate.admission.engine.state import EngineState
 from kvgate.admission.queue.interactive_room import InteractiveRoom
 from kvgate.admission.queue.tenant_queue import TenantQueue
 from kvgate.admission.queue.wait_estimate import WaitEstimate
@@ -94,9 +94,9 @@ def ablation(options: Options) -> Rows:
             patch.object(Ledger, "peak", _full_growth),
         ),
         (
-            "Prefill pacing",
+            "Prefill window",
             "neighbour",
-            patch.object(EngineState, "_has_enough_prefill", lambda *_: False),
+            patch.object(Compute, "_excess_prefill", lambda *_, **__: 0),
         ),
         ("Interactive room", "neighbour", patch.object(InteractiveRoom, "share", lambda *_: 0)),
         ("Prefix order", "documents", patch.object(TenantQueue, "most_cached", lambda _: [])),

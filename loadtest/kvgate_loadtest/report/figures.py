@@ -39,15 +39,24 @@ FIGURES = (
     Figure("Gave up", lambda s: s.gave_up),
     Figure("Failed or cut short", lambda s: s.failed + s.cut_short, better="lower"),
     Figure("Goodput, tokens", lambda s: s.good_tokens, better="higher"),
+    Figure("Smooth goodput, tokens", lambda s: s.smooth_tokens, better="higher"),
     Figure("First token p50, s", lambda s: s.ttft_p50, ".3f", "lower"),
     Figure("First token p95, s", lambda s: s.ttft_p95, ".3f", "lower"),
+    Figure("Token gap p50, s", lambda s: s.token_gap_p50, ".3f", "lower"),
+    Figure("Token gap p95, s", lambda s: s.token_gap_p95, ".3f", "lower"),
     Figure("Stalled streams", lambda s: s.stalled if s.ok else None, better="lower"),
     Figure("Longest stall, s", lambda s: s.stall_max, ".2f"),
     Figure("Time to refuse p50, s", lambda s: s.refusal_p50, ".3f"),
     Figure("Cached share of prompts", lambda s: s.cached_share if s.ok else None, ".0%"),
     Figure("Last request ended, s", lambda s: s.seconds, ".1f", "lower", needs_all_served=True),
 )
-_STEP_FIGURE_NAMES = ("Requests", "Good", "First token p50, s", "First token p95, s")
+_STEP_FIGURE_NAMES = (
+    "Requests",
+    "Good",
+    "First token p50, s",
+    "First token p95, s",
+    "Token gap p95, s",
+)
 STEP_FIGURES = tuple(figure for figure in FIGURES if figure.name in _STEP_FIGURE_NAMES)
 
 

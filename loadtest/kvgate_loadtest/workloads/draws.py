@@ -148,5 +148,3 @@ def chat_job(tenant: str, at: float, turn: Turn) -> Conversation:
 
 def batch_job(at: float, turn: Turn) -> Conversation:
     return Conversation("batch", at, (turn,))
-
-

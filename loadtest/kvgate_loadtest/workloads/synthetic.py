@@ -1,11 +1,11 @@
-"""The built-in workloads. At their default sizes they are scaled to the rig's 65,536-token cache."""
+"""The built-in workloads. By default these are scaled to the rig's 65,536-token cache."""
 
 from collections.abc import Callable
 from dataclasses import replace
 
 from kvgate_loadtest.workloads import h100
 from kvgate_loadtest.workloads.draws import AgentShape, Draws, batch_job
-from kvgate_loadtest.workloads.model import UNSCALED, Conversation, Sizes, Turn
+from kvgate_loadtest.workloads.model import UNSCALED, Conversation, Sizes
 
 _AGENT = AgentShape(500, 4000, 8, observation=200, answer=30, pause_seconds=(0.1, 0.6))
 

@@ -29,7 +29,8 @@ class Admission:
     """Tell it of each event, then `poll` for decisions. Poll again at `next_poll_at`.
 
     A submitted request gets one `Start` or one `Refuse` (and another after each `requeue`), unless
-    it is finished first. It holds room from its `Start` until `finish`.
+    it is finished first. `Slice`s may come before a `Start`, one at a time. It holds room from its
+    first `Slice` or its `Start` until `finish`.
     """
 
     def __init__(
@@ -125,17 +126,23 @@ class Admission:
             self._removed.discard(self._removed.first)
         for scheduler in self._schedulers.values():
             scheduler.waiting.forget_idle(now)
-            decisions += scheduler.started.values()
-            scheduler.started.clear()
-            if not scheduler.waiting:
-                continue
-            if self._draining:
-                decisions += scheduler.refuse_all(refusals.shutting_down(), now)
-            else:
-                decisions += scheduler.poll(self._limits, now)
-            soonest = min(soonest, scheduler.next_poll_at)
+            decisions += scheduler.take_started()
+            if scheduler.waiting:
+                if self._draining:
+                    decisions += scheduler.refuse_all(refusals.shutting_down(), now)
+                else:
+                    decisions += scheduler.poll(self._limits, now)
+                soonest = min(soonest, scheduler.next_poll_at)
+            if scheduler.feeding:
+                decisions += scheduler.feed(now)
+            if scheduler.feeding:
+                soonest = min(soonest, scheduler.next_feed_at(now))
         self.next_poll_at = soonest if soonest < math.inf else None
         return decisions
+
+    def sliced(self, request: Request, now: float, usage: Usage | None) -> None:
+        """A `Slice` has come back with this usage, or has failed."""
+        self._scheduler(request.model).sliced(request, now, usage)
 
     def first_output(self, request: Request, now: float) -> None:
         """A stream's prefill has ended."""
@@ -158,6 +165,9 @@ class Admission:
 
     def drain(self) -> None:
         self._draining = True
+
+    def is_gap_unreachable(self, pool: str) -> bool:
+        return self._engines[pool][0].compute.pace.is_unreachable
 
     def status(self, now: float) -> list[ModelStatus]:
         schedulers = self._schedulers.values()

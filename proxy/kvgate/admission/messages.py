@@ -31,6 +31,14 @@ class TenantPolicy:
     max_concurrent: int | None = None  # sequences, over all models
     max_kv_share: float | None = None  # of one model's capacity
     patient: bool = False  # past the standing wait, its requests are passed rather than refused
+    max_token_gap_seconds: float | None = None  # None for its class's default; 0 for no promise
+
+    @property
+    def is_protected(self) -> bool:
+        """Whether the gap between its streams' tokens is protected."""
+        if self.max_token_gap_seconds is None:
+            return self.priority is Priority.INTERACTIVE
+        return self.max_token_gap_seconds > 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +84,8 @@ class Reading:
     round_trip_seconds: float = 0.0  # of the scrape
     num_deferred: int | None = None  # of those waiting: for a LoRA slot or the like, not for room
     prefix_hits_total: float | None = None  # tokens
+    first_tokens_total: float | None = None
+    gap_seconds_total: float | None = None  # between each sequence's outputs, summed over all
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,6 +112,7 @@ class Request:
     max_wait_seconds: float | None = None  # the client's own bound, if it gave one
     shadow: bool = False  # start at once, and report what would have happened
     pools: frozenset[str] | None = None  # the only ones that can serve it; None for any
+    exact_ids: bool = False  # its prompts are exactly what vLLM will see
 
     # The relay adds to this as events arrive: a call for each would cost too much.
     num_events: int = 0
@@ -111,6 +122,12 @@ class Request:
     def __post_init__(self) -> None:
         self.num_sequences = len(self.prompts) * self.n
         self.num_prompt_tokens = sum(map(len, self.prompts)) // TOKEN_BYTES
+
+    @property
+    def is_sliceable(self) -> bool:
+        """Whether parts of its prompt can go ahead of it, for it to find in the cache."""
+        generates = len(self.prompts) == 1 and self.max_tokens > 0
+        return generates and self.exact_ids and self.reads_cache and not self.shadow
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,6 +140,20 @@ class Start:
     # For a shadow request: what enforcing would have done instead of starting it at once.
     would_wait_seconds: float = 0.0
     would_refuse: Refusal | None = None
+    # After slices: what was cached before them. vLLM will report the slices as cached too.
+    max_cached_tokens: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Slice:
+    """Have this pool compute the start of the request's prompt, and then report it as `sliced`.
+
+    The request's room is reserved already. Another `Slice` follows, or its `Start`.
+    """
+
+    request: Request
+    pool: str
+    num_tokens: int  # from the prompt's first
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,7 +164,7 @@ class Refuse:
     refusal: Refusal
 
 
-Decision = Start | Refuse
+Decision = Start | Slice | Refuse
 
 
 class Limit(StrEnum):
@@ -142,6 +173,7 @@ class Limit(StrEnum):
     NOTHING = "nothing"
     KV_CACHE = "kv_cache"
     PREFILL = "prefill"
+    PACE = "pace"
     SEQUENCES = "sequences"
     CONVERSATIONS = "conversations"
     TENANT = "tenant"
@@ -160,6 +192,8 @@ class PoolStatus:
     max_num_seqs: int | None  # given or learned
     prefill_tokens_per_second: float
     seconds_per_output_token: float
+    token_gap_seconds: float | None = None  # what its protected streams are held to, if any run
+    token_gap_unreachable: bool = False  # a tenant asks for less than the engine can give now
 
 
 @dataclass(frozen=True, slots=True)

@@ -32,6 +32,7 @@ from kvgate.outcome import Refusal
 # Patience is for a queue that moves. With no replica at all, its callers are told this soon.
 OUTAGE_SECONDS = 20.0
 SOON_SECONDS = 0.001
+BACKLOG_SECONDS = 1.0  # a queue that has lasted this long shows that throughput is short
 
 
 class Scheduler:
@@ -40,7 +41,8 @@ class Scheduler:
         self.engines = Engines()
         self.waiting = Waiting()
         self.running: dict[Request, EngineState] = {}  # a removed engine lives on here until empty
-        self.started: dict[Request, Start] = {}  # without queueing, and not yet reported
+        self.started: dict[Request, Start] = {}  # and not yet reported
+        self.feeding: dict[EngineState, None] = {}  # those with a prompt that goes in slices
         self.keeps_interactive_room = False
         self.next_poll_at = math.inf
         self._running_sequences = running_sequences
@@ -49,6 +51,7 @@ class Scheduler:
         self._limit = Limit.NOTHING
         self._outage_ends_waits_at = math.inf
         self._has_untried_engines = False
+        self._queued_since = math.inf
 
     def engines_changed(self) -> None:
         self.engines.refresh()
@@ -75,22 +78,24 @@ class Scheduler:
             self._check_wait(ticket, queue, now)
         if policy.priority is Priority.INTERACTIVE:
             self._interactive_room.arrived(self._room(sum(sizes), request), now)
+        if not self.waiting.shares:
+            self._queued_since = now
         if not queue:
             self.waiting.shares.enter(queue)
         if request.shadow and found.matches:
             choice, wait, refusal = judge(ticket, selection)
-            start = self._start_unqueued(choice, selection)
+            self._start_unqueued(choice, selection)
+            start = self.started[request]
             self.started[request] = replace(start, would_wait_seconds=wait, would_refuse=refusal)
         # With nobody to overtake, the queue's bookkeeping would be most of the cost.
         elif not (queue or self.waiting.shares) and (placed := selection.place(ticket)):
-            self.started[request] = self._start_unqueued(placed, selection)
+            self._start_unqueued(placed, selection)
         else:
             self.waiting.add(ticket, now)
 
     def poll(self, limits: QueueLimits, now: float) -> list[Decision]:
-        starts: list[Decision] = []
-        while self.waiting and (start := self._start_next(now)):
-            starts.append(start)
+        while self.waiting and self._start_next(now):
+            pass
         refused = self._end_waits_in_outage(now)
         while self.waiting and (ticket := self.waiting.most_urgent).deadline <= now:
             refused.append(self._refuse(ticket, self._timeout(ticket, now), now))
@@ -98,7 +103,29 @@ class Scheduler:
             refusal = refusals.queue_full(queue.profile.policy, queue.estimate.wait_seconds(now))
             refused.append(self._refuse(queue.newest, refusal, now))
         self._plan_poll(now, at_once=bool(refused) or self._has_untried_engines)
-        return starts + refused
+        return [*self.take_started(), *refused]
+
+    def take_started(self) -> list[Start]:
+        starts = list(self.started.values())
+        self.started.clear()
+        return starts
+
+    def feed(self, now: float) -> list[Decision]:
+        """Call after `poll`, so that short prompts have had their turn."""
+        due: list[Decision] = []
+        for engine in list(self.feeding):
+            due += engine.feed(now, is_backlogged=self._is_backlogged(now))
+            if not engine.compute.slicer.feeds:
+                del self.feeding[engine]
+        return due
+
+    def next_feed_at(self, now: float) -> float:
+        soonest = min(engine.compute.slicer.next_due_at for engine in self.feeding)
+        return min(max(soonest, now + SOON_SECONDS), now + PROGRESS_SECONDS)
+
+    def sliced(self, request: Request, now: float, usage: Usage | None) -> None:
+        if engine := self.running.get(request):
+            engine.compute.sliced(engine.ledger.runs[request], usage, now)
 
     def refuse_all(self, refusal: Refusal, now: float) -> list[Decision]:
         self.next_poll_at = math.inf
@@ -190,29 +217,34 @@ class Scheduler:
         for ticket in selection.awaiting_home:
             if ticket.awaits_home_since is None:
                 ticket.awaits_home_since = selection.now
-        for engine, ticket, limit in selection.verdicts:
-            engine.decided(ticket, limit, selection.now)
+        for engine, limit, until in selection.verdicts:
+            engine.decided(limit, until, selection.now)
         for queue in selection.at_own_limit:
             self.waiting.hold(queue)
 
-    def _start_next(self, now: float) -> Start | None:
+    def _start_next(self, now: float) -> bool:
         self._has_untried_engines = False
         if not self.engines.available:
             self._limit = Limit.NO_REPLICA
-            return None
+            return False
         selection = self._selection(now)
         choice = selection.choose()
         if self.engines.is_large:  # these now give way to others, which the next pass will try
             self._has_untried_engines = any(e.full_until <= now for e, *_ in selection.verdicts)
         self._apply(selection)
         self._limit = selection.limit if self.waiting.shares else Limit.TENANT
-        return self._start(choice, selection) if choice else None
+        if choice:
+            self._start(choice, selection)
+        return choice is not None
 
-    def _start_unqueued(self, choice: Choice, selection: Selection) -> Start:
+    def _start_unqueued(self, choice: Choice, selection: Selection) -> None:
         self._apply(selection)
-        return self._start(choice, selection)
+        self._start(choice, selection)
 
-    def _start(self, choice: Choice, selection: Selection) -> Start:
+    def _is_backlogged(self, now: float) -> bool:
+        return bool(self.waiting.shares) and now - self._queued_since >= BACKLOG_SECONDS
+
+    def _start(self, choice: Choice, selection: Selection) -> None:
         ticket, request, engine = choice.ticket, choice.ticket.request, choice.engine
         queue, now = self.waiting.queues[request.tenant], selection.now
         is_list = len(request.prompts) > 1
@@ -220,14 +252,16 @@ class Scheduler:
         ticket.num_cached_tokens = match.cached_tokens
         if now > ticket.arrived_at:  # answers may have ended meanwhile
             ticket.num_output_tokens = ticket.profile.forecast_output_tokens(request)
-        engine.start(ticket, now)
+        if engine.start(ticket, now, is_backlogged=self._is_backlogged(now)).is_sliced:
+            self.feeding[engine] = None
+        else:
+            self.started[request] = Start(request, engine.name, match.cached_tokens)
         self.engines.started(ticket, engine)
         self.running[request] = engine
         self._running_sequences[request.tenant] += request.num_sequences
         queue.num_running += 1
         self.waiting.shares.started(queue, ticket, selection.max_lead)
         self._dequeue(ticket, now, served=True)
-        return Start(request, engine.name, match.cached_tokens)
 
     def _stop(
         self, request: Request, now: float, usage: Usage | None, *, refund_prompt: bool = False
@@ -243,10 +277,9 @@ class Scheduler:
         self.waiting.shares.stopped(queue, ticket, output_tokens, refund_prompt=refund_prompt)
         if usage is None:
             return Usage(ticket.num_prompt_tokens, output_tokens, ticket.num_cached_tokens)
-        if usage.cached_tokens is None:
-            cached_tokens = min(ticket.num_cached_tokens, usage.prompt_tokens)
-            return Usage(usage.prompt_tokens, output_tokens, cached_tokens)
-        return usage
+        cached = ticket.num_cached_tokens if usage.cached_tokens is None else usage.cached_tokens
+        most = usage.prompt_tokens if run.max_cached_tokens is None else run.max_cached_tokens
+        return Usage(usage.prompt_tokens, output_tokens, min(cached, most))
 
     def _dequeue(self, ticket: Ticket, now: float, *, served: bool) -> None:
         self._drop_seat(ticket)

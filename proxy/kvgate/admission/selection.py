@@ -35,6 +35,7 @@ AGED_REFILLS = 4.0
 COLD_TIME_MARGIN = 2.5
 # Recomputing a prefix elsewhere also delays others there, and evicts their prefixes.
 HOME_WAIT_RECOMPUTES = 3.0
+MAX_CANDIDATES = 128  # in one pass
 
 
 @dataclass(slots=True)
@@ -55,19 +56,22 @@ class Lookup:
 
 @dataclass(frozen=True, slots=True)
 class Blocker:
-    """The first request that did not fit an engine. A few of its own tenant's may still pass it."""
+    """The first request that did not fit an engine. A few may still pass it."""
 
     ticket: Ticket
     passed_by_seated: bool = False  # it waits for their seats, so holding them helps nobody
     passed_by_smaller: bool = False  # the room that it is gathering would otherwise lie idle
+    passed_by_short: bool = False  # of any tenant: it waits for another long prompt, not for room
 
     def is_final_for(self, ticket: Ticket) -> bool:
         lenient = self.passed_by_seated or self.passed_by_smaller
-        return not lenient or ticket.profile is not self.ticket.profile
+        return not (self.passed_by_short or (lenient and ticket.profile is self.ticket.profile))
 
     def lets_pass(self, ticket: Ticket) -> bool:
         if self.is_final_for(ticket):
             return False
+        if self.passed_by_short:
+            return 2 * ticket.num_uncached_tokens <= self.ticket.num_uncached_tokens
         if self.passed_by_seated:
             return ticket.seat is not None
         return 2 * ticket.num_prompt_tokens <= self.ticket.num_prompt_tokens
@@ -83,7 +87,7 @@ class Selection:
     # What the pass has found.
     limit: Limit = Limit.NOTHING
     lookups: dict[Ticket, Lookup] = field(default_factory=dict)
-    verdicts: list[tuple[EngineState, Ticket, Limit]] = field(default_factory=list)
+    verdicts: list[tuple[EngineState, Limit, float]] = field(default_factory=list)
     at_own_limit: dict[TenantQueue, None] = field(default_factory=dict)
     awaiting_home: list[Ticket] = field(default_factory=list)
     _by_floor: Ticket | None = None
@@ -95,7 +99,7 @@ class Selection:
         return CREDIT_SHARE * self.engines.available[0].cache.usable_tokens
 
     def choose(self) -> Choice | None:
-        for ticket, aged in self._candidates():
+        for ticket, aged in islice(self._candidates(), MAX_CANDIDATES):
             if self._is_over(ticket):
                 break
             if choice := self.place(ticket, aged=aged):
@@ -120,14 +124,14 @@ class Selection:
                 if limit is Limit.NOTHING:
                     return Choice(ticket, engine, matches[engine])
                 self.limit = limit if self.limit is Limit.NOTHING else self.limit
-                self._blockers[engine] = self._blocker(ticket, limit, aged)
+                self._blockers[engine] = self._blocker(ticket, engine, limit, aged)
         return None
 
     def check(self, ticket: Ticket, engine: EngineState, *, aged: bool) -> Limit:
         engine.catch_up(self.now)  # depends on the time alone; engines that nobody asks skip it
         match = self.look_up(ticket).matches[engine]
-        limit = engine.limit(ticket, match, self._kept_room(ticket, engine, aged), self.now)
-        self.verdicts.append((engine, ticket, limit))
+        limit, until = engine.limit(ticket, match, self._kept_room(ticket, engine, aged), self.now)
+        self.verdicts.append((engine, limit, until))
         return limit
 
     def look_up(self, ticket: Ticket) -> Lookup:
@@ -149,9 +153,10 @@ class Selection:
         own_tokens = ticket.num_prompt_tokens - max(m.popular_tokens for m in matches.values())
         worthwhile = max(saving.values()) - WORTHWHILE_SHARE * own_tokens
 
-        def order(engine: EngineState) -> tuple[bool, float, float]:
+        def order(engine: EngineState) -> tuple[bool, int, float, float]:
+            clash = engine.compute.clash(ticket, matches[engine].cached_tokens)
             load = engine.load(ticket, matches[engine])
-            return saving[engine] < worthwhile, load, engine.last_started_at
+            return saving[engine] < worthwhile, clash, load, engine.last_started_at
 
         engines = sorted(matches, key=order)
         return engines, engines[0] if saving[engines[1]] < worthwhile else None
@@ -180,12 +185,13 @@ class Selection:
         # A floor's request goes before waiting interactive ones, so it keeps no room for them.
         holds_them_up = ticket is self._by_floor and self.waiting.shares.has_interactive
         share = self.interactive_share if ticket.rank and not holds_them_up else 0.0
-        kept = KeptRoom(share, keeps_slots=share > MIN_SHARE)
+        kept = KeptRoom(share, keeps_slots=share > MIN_SHARE, by_floor=ticket is self._by_floor)
         found = self.look_up(ticket)
         if found.seat in engine.seats:
             # Its room was kept for it. A turn that has grown much leaves room like any newcomer.
             growth = ticket.num_prompt_tokens - found.cached_tokens
-            return KeptRoom() if growth <= MIN_SHARE * engine.cache.usable_tokens else kept
+            is_small = growth <= MIN_SHARE * engine.cache.usable_tokens
+            return KeptRoom(by_floor=kept.by_floor) if is_small else kept
         if aged or self._is_short_of_time(self.waiting.queues[ticket.request.tenant]):
             return kept
         own, seated = self.waiting.queues[ticket.request.tenant], engine.seats.room_by_tenant
@@ -264,7 +270,10 @@ class Selection:
         seconds = engines[0].cold_seconds(len(queue), queue.num_prompt_tokens, answer_tokens)
         return self.now + COLD_TIME_MARGIN * seconds / len(engines) >= head.deadline
 
-    def _blocker(self, ticket: Ticket, limit: Limit, aged: bool) -> Blocker:
+    def _blocker(self, ticket: Ticket, engine: EngineState, limit: Limit, aged: bool) -> Blocker:
+        if limit is Limit.PREFILL or limit is Limit.PACE:
+            cached = self.look_up(ticket).matches[engine].cached_tokens
+            return Blocker(ticket, passed_by_short=engine.compute.awaits_long(ticket, cached))
         waited = self.now - ticket.arrived_at
         can_wait = not aged and waited < ticket.profile.policy.standing_wait_seconds
         return Blocker(ticket, limit is Limit.CONVERSATIONS, can_wait and limit is Limit.KV_CACHE)

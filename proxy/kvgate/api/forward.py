@@ -2,6 +2,9 @@
 
 import hashlib
 
+import numpy as np
+import orjson
+
 from kvgate.api.codec import dump_body
 from kvgate.api.demand import LIMIT_FIELDS, Api, Demand, Json
 from kvgate.api.window import OutputLimit
@@ -30,7 +33,7 @@ def upstream_body(
     if priority is not None:
         body["priority"] = priority
     if cache_salt is not None:
-        body["cache_salt"] = _combine_salts(cache_salt, demand.cache_salt)
+        body["cache_salt"] = _salt(cache_salt, demand)
     if limit is not None and limit.lowered:
         _lower_limit(api, body, limit.max_tokens)
     if demand.stream and not demand.wants_usage and api in (Api.CHAT, Api.COMPLETIONS):
@@ -40,9 +43,32 @@ def upstream_body(
     return dump_body(body)
 
 
-def _combine_salts(tenants: str, clients: str | None) -> str:
-    if clients is None:
-        return tenants
+def slice_body(
+    demand: Demand,
+    token_ids: memoryview,
+    *,
+    model: str,
+    priority: int | None,
+    request_id: str,
+    cache_salt: str | None,
+) -> bytes:
+    """A one-token completion that leaves these ids in the cache that the request will read."""
+    body = {
+        "model": model,
+        "prompt": np.frombuffer(token_ids, np.uint32),
+        "max_tokens": 1,
+        "request_id": request_id,
+        "priority": priority,
+        "cache_salt": _salt(cache_salt, demand),
+    }
+    given = {name: value for name, value in body.items() if value is not None}
+    return orjson.dumps(given, option=orjson.OPT_SERIALIZE_NUMPY)
+
+
+def _salt(tenants: str | None, demand: Demand) -> str | None:
+    clients = demand.cache_salt
+    if tenants is None or clients is None:
+        return tenants or clients
     return hashlib.sha256(f"{tenants}\0{clients}".encode()).hexdigest()
 
 

@@ -12,7 +12,7 @@ from kvgate.admission.messages import Usage
 from kvgate.api.demand import Api, Demand, Json
 from kvgate.api.errors import ANTHROPIC_ERROR_TYPES
 from kvgate.api.fields import as_object
-from kvgate.api.usage import load_object, read_usage
+from kvgate.api.usage import load_object, read_usage, with_limited_cached
 
 _EVENT_END = re.compile(rb"\n\r?\n")
 _DATA_LINE = re.compile(rb"^data: ?([^\r\n]*)", re.MULTILINE)
@@ -31,11 +31,12 @@ class StreamError:
 
 
 class StreamReader:
-    def __init__(self, demand: Demand) -> None:
+    def __init__(self, demand: Demand, max_cached_tokens: int | None = None) -> None:
         self.num_events = 0  # of output; none until prefill has ended
         self.usage: Usage | None = None
         self.done = False
         self.error: StreamError | None = None
+        self.max_cached_tokens = max_cached_tokens  # for the client to see; `usage` stays vLLM's
         self._api = demand.api
         self._wants_usage = demand.wants_usage
         self._delta_mark = _DELTA_MARKS.get(demand.api)
@@ -75,9 +76,15 @@ class StreamReader:
             events.append(bytes(buffer[start:end]))
             start = end
         del buffer[:start]
-        return b"".join(
-            [event for event in events if self._count_ordinary(event) or self._read(event)]
-        )
+        passed = [event for event in events if self._count_ordinary(event) or self._read(event)]
+        return b"".join(passed if self.max_cached_tokens is None else map(self._limited, passed))
+
+    def _limited(self, event: bytes) -> bytes:
+        assert self.max_cached_tokens is not None
+        if b'"usage"' not in event or not (line := _DATA_LINE.search(event)):
+            return event
+        data = with_limited_cached(self._api, line[1], self.max_cached_tokens)
+        return event[: line.start(1)] + data + event[line.end(1) :]
 
     def _read(self, event: bytes) -> bool:
         """Take note of one event. False if the client must not see it."""

@@ -24,6 +24,7 @@ DNS_SECONDS = 5.0
 _REFRESH_GAP_SECONDS = 0.25
 _REFRESH_WAIT_SECONDS = 1.0
 _IDLE_SCRAPE_SECONDS = 1.0
+_PACE_WARNING_SECONDS = 600.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +60,7 @@ class Fleet:
         self._directory = Directory()
         self._by_address: dict[Address, Replica] = {}
         self._refresh: asyncio.Task[None] | None = None
-        self._refreshed_at = 0.0
+        self._refreshed_at = self._pace_warning_at = 0.0
         self._change = asyncio.Event()
 
     @property
@@ -136,6 +137,7 @@ class Fleet:
         for engine in filter(self._pool_of, replica.engines):
             if reading := scrape.readings.get(engine.rank):
                 self._admission.observe(engine.pool, reading, now)
+                self._warn_of_pace(replica, engine, now)
         self._dispatcher.poll(now)
 
     def changed(self) -> None:
@@ -155,6 +157,15 @@ class Fleet:
         self._change.set()
         self._change = asyncio.Event()
         self._dispatcher.poll(monotonic())
+
+    def _warn_of_pace(self, replica: Replica, engine: Engine, now: float) -> None:
+        if now >= self._pace_warning_at and self._admission.is_gap_unreachable(engine.pool):
+            self._pace_warning_at = now + _PACE_WARNING_SECONDS
+            log.warning(
+                "%s cannot reach a tenant's max_token_gap_ms: decoding alone takes too much of it. "
+                "Its streams get the best pace that keeps it working.",
+                replica.name,
+            )
 
     def _pool_of(self, engine: Engine) -> Pool | None:
         """None for a removed replica's engine, whose name may have passed to a new one."""

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from aiohttp import web
 
+from kvgate.admission import Slice
 from kvgate.api import StreamReader
 from kvgate.server.catalog import pools_of
 from kvgate.server.exchange import Exchange
@@ -13,6 +14,7 @@ from kvgate.server.job import Job
 from kvgate.server.relay import Bounce, Busy, Relay
 from kvgate.server.replies import Replies
 from kvgate.server.reservation import Reservation
+from kvgate.server.slices import send_slice
 from kvgate.upstream import RANK_HEADER, Replica
 
 # A request that crashes its replica must not go on to crash them all.
@@ -29,8 +31,8 @@ class Forwarder:
     ) -> web.StreamResponse:
         failed: list[Replica] = []
         while True:
-            start = await reservation.wait_for_room()
-            pool = self._fleet.pools.get(start.pool)
+            step = await reservation.next_step()
+            pool = self._fleet.pools.get(step.pool)
             if pool is None:  # removed since the decision
                 reservation.requeue(busy=False)
                 continue
@@ -38,10 +40,16 @@ class Forwarder:
             if (rank := replica.pin(pool.engine)) is not None:
                 headers[RANK_HEADER] = str(rank)
             exchange.record.engine = pool.engine.rank
+            if isinstance(step, Slice):
+                body = job.slice_for(replica, exchange.record.request_id, step.num_tokens)
+                reservation.sliced(await send_slice(exchange, replica, body, headers))
+                continue
             body = job.body_for(replica, exchange.record.request_id)
             relay = Relay(exchange, self._replies, replica, pool.engine)
             try:
-                return await relay.run(body, headers, StreamReader(job.demand))
+                return await relay.run(
+                    body, headers, StreamReader(job.demand, step.max_cached_tokens)
+                )
             except Busy:
                 reservation.requeue(busy=True)
             except Bounce as bounce:

@@ -154,6 +154,11 @@ class Gateway:
             exchange.note_usage(usage)
         if job and usage and not job.counter.verify(job.demand, job.counted, usage.prompt_tokens):
             self._metrics.count_mismatches.labels(job.target.model).inc()
+        if usage and record.first_token_ms is not None:
+            num_gaps = usage.output_tokens / (job.request.num_sequences if job else 1) - 1
+            if num_gaps >= 1:
+                streamed_ms = record.duration_ms - record.first_token_ms
+                record.token_gap_ms = round(streamed_ms / num_gaps, 1)
         self._metrics.add(record)
         self._request_log.add(record)
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from kvgate.admission import Request
-from kvgate.api import Demand, OutputLimit, check_window, upstream_body
+from kvgate.admission import TOKEN_BYTES, Request
+from kvgate.api import Demand, OutputLimit, check_window, slice_body, upstream_body
 from kvgate.counting import Counted, Counter
 from kvgate.outcome import Outcome, Refusal
 from kvgate.server.catalog import Target
@@ -29,15 +29,28 @@ class Job:
     request: Request
 
     def body_for(self, replica: Replica, request_id: str) -> bytes:
-        takes_priority = replica.facts is not None and replica.facts.takes_priority
         return upstream_body(
             self.demand,
             model=self.target.name,
             limit=self.limit,
-            priority=self.tenant.priority.rank if takes_priority else None,
+            priority=self._priority(replica),
             request_id=request_id,
             cache_salt=self.tenant.cache_salt,
         )
+
+    def slice_for(self, replica: Replica, request_id: str, num_tokens: int) -> bytes:
+        return slice_body(
+            self.demand,
+            memoryview(self.request.prompts[0])[: num_tokens * TOKEN_BYTES],
+            model=self.target.name,
+            priority=self._priority(replica),
+            request_id=f"{request_id}-slice-{num_tokens}",
+            cache_salt=self.tenant.cache_salt,
+        )
+
+    def _priority(self, replica: Replica) -> int | None:
+        takes_priority = replica.facts is not None and replica.facts.takes_priority
+        return self.tenant.priority.rank if takes_priority else None
 
 
 async def find_target(exchange: Exchange, tenant: Tenant, name: str | None, fleet: Fleet) -> Target:
@@ -109,6 +122,7 @@ async def make_job(
         max_wait_seconds=max_wait_seconds,
         shadow=exchange.record.shadow,
         pools=target.pools,
+        exact_ids=counted.exact,
     )
     exchange.job = Job(tenant, demand, target, counter, counted, limit, request)
     return exchange.job

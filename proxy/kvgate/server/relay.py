@@ -6,7 +6,7 @@ from time import monotonic
 import aiohttp
 from aiohttp import web
 
-from kvgate.api import StreamReader, usage_of_reply
+from kvgate.api import StreamReader, usage_of_reply, with_limited_cached
 from kvgate.outcome import Outcome, Refusal
 from kvgate.server.exchange import Awaiting, ClientGone, Exchange
 from kvgate.server.identity import key_for
@@ -63,7 +63,7 @@ class Relay:
             content_type = upstream.headers.get("Content-Type", JSON)
             if upstream.status == 200 and content_type.startswith(_EVENT_STREAM):
                 return await self._stream(upstream, reader)
-            return self._whole(upstream, await upstream.content.read())
+            return self._whole(upstream, await upstream.content.read(), reader.max_cached_tokens)
         except asyncio.CancelledError:
             exchange.raise_interruption()
             raise
@@ -83,7 +83,7 @@ class Relay:
         if not self._exchange.record.shadow:
             self._exchange.interrupt(self._failure(Outcome.UPSTREAM_TIMEOUT, "vLLM has stalled."))
 
-    def _whole(self, upstream: Reply, body: bytes) -> web.Response:
+    def _whole(self, upstream: Reply, body: bytes, max_cached_tokens: int | None) -> web.Response:
         exchange, status = self._exchange, upstream.status
         assert exchange.api is not None
         outcome = Outcome.OK if status == 200 else self._judge(status)
@@ -93,6 +93,8 @@ class Relay:
         elif exchange.api.uses_engine:
             exchange.usage = usage_of_reply(exchange.api, body)
             self._engine.progress_at = monotonic()
+            if max_cached_tokens is not None:
+                body = with_limited_cached(exchange.api, body, max_cached_tokens)
         content_type = upstream.headers.get("Content-Type", JSON)
         headers = self._replies.headers(exchange, outcome, content_type)
         if status != 200 or exchange.record.shadow:

@@ -5,7 +5,7 @@ from time import monotonic
 from types import TracebackType
 from typing import Self
 
-from kvgate.admission import Decision, Refuse, Start, Usage
+from kvgate.admission import Decision, Refuse, Slice, Start, Usage
 from kvgate.outcome import Outcome, Refusal
 from kvgate.server.dispatcher import Dispatcher
 from kvgate.server.exchange import Exchange
@@ -28,7 +28,7 @@ class Reservation:
         self._admission = dispatcher.admission
         self._began_at = monotonic()
         self._grant: Grant | None = None
-        self._submitted = False
+        self._submitted = self._has_room = False
         self._decision: Decision | None = None
         self._waiter: asyncio.Future[None] | None = None
 
@@ -73,7 +73,8 @@ class Reservation:
         if (waited := monotonic() - self._began_at) > _NOTICEABLE_WAIT_SECONDS:
             request.max_wait_seconds = max(seconds - waited, 0)
 
-    async def wait_for_room(self) -> Start:
+    async def next_step(self) -> Start | Slice:
+        """Waits for room the first time, and again after `requeue`."""
         if not self._submitted:
             now = monotonic()
             self._admission.submit(self.request, now)
@@ -88,9 +89,15 @@ class Reservation:
         assert decision is not None
         if isinstance(decision, Refuse):
             raise decision.refusal
-        if not self.request.shadow:
+        if not (self.request.shadow or self._has_room):
             self._exchange.record.queue_ms = round((monotonic() - self._began_at) * 1000, 1)
+        self._has_room = True
         return decision
+
+    def sliced(self, usage: Usage | None) -> None:
+        now = monotonic()
+        self._admission.sliced(self.request, now, usage)
+        self._dispatcher.poll(now)
 
     def advance(self, num_events: int) -> None:
         """Report a stream's progress."""
@@ -102,7 +109,7 @@ class Reservation:
         request.num_events = num_events
 
     def requeue(self, *, busy: bool) -> None:
-        now = monotonic()
+        now, self._has_room = monotonic(), False
         self._admission.requeue(self.request, now, busy=busy)
         self._dispatcher.poll(now)
 

@@ -5,7 +5,7 @@ import logging
 
 from aiohttp import web
 
-from kvgate.admission import Priority
+from kvgate.admission import Priority, Start
 from kvgate.api import Api, Demand, StreamReader
 from kvgate.api.codec import dump_body, load_body
 from kvgate.outcome import Outcome, Refusal
@@ -98,7 +98,8 @@ class Shadow:
         """Hold the request's quota and room for as long as it really runs."""
         with Reservation(exchange, job, self._dispatcher) as reservation:
             await reservation.take_quota(self._quotas)
-            start = await reservation.wait_for_room()
+            start = await reservation.next_step()
+            assert isinstance(start, Start)  # a shadow request is never sliced
             exchange.record.would_wait_ms = round(start.would_wait_seconds * 1000, 1)
             if start.would_refuse:
                 exchange.record.would_refuse = start.would_refuse.outcome

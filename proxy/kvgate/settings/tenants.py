@@ -36,6 +36,7 @@ class Tenant:
     max_wait_seconds: float = _MAX_WAIT_SECONDS[Priority.STANDARD]
     standing_wait_seconds: float = _STANDING_WAIT_SECONDS
     patient: bool = False  # a standard tenant that sets no waits
+    max_token_gap_ms: float | None = None
     requests_per_minute: int | None = None
     tokens_per_minute: int | None = None
     cached_token_weight: float = 1.0
@@ -49,6 +50,7 @@ class Tenant:
 
     @property
     def policy(self) -> TenantPolicy:
+        gap_ms = self.max_token_gap_ms
         return TenantPolicy(
             name=self.name,
             priority=self.priority,
@@ -58,6 +60,7 @@ class Tenant:
             max_concurrent=self.max_concurrent,
             max_kv_share=self.max_kv_share,
             patient=self.patient,
+            max_token_gap_seconds=None if gap_ms is None else gap_ms / 1000,
         )
 
 
@@ -78,6 +81,10 @@ class TenantDefaults(Section):
     """The wait allowed once overload lasts, at most `max_wait_seconds`.
     2.5, or `max_wait_seconds` for `batch`. A `standard` tenant that sets neither wait
     is not refused for this one: its fresh requests pass the late ones."""
+
+    max_token_gap_ms: Annotated[float, Field(ge=0, le=60_000)] | None = None
+    """The mean time between a stream's tokens that kvgate protects. 0 turns it off.
+    For `interactive`, 50 or three idle decode steps, whichever is longer. Off for others."""
 
     requests_per_minute: Count | None = None
     """The request quota."""
@@ -145,6 +152,7 @@ class TenantSettings(TenantDefaults):
             max_wait_seconds=max_wait,
             standing_wait_seconds=min(standing_wait, max_wait),
             patient=patient,
+            max_token_gap_ms=self.max_token_gap_ms,
             requests_per_minute=self.requests_per_minute,
             tokens_per_minute=self.tokens_per_minute,
             cached_token_weight=self.cached_token_weight,

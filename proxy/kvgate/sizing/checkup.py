@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from kvgate.admission.messages import Reading
+from kvgate.sizing import steps
 from kvgate.sizing.findings import Code, Finding, diagnose, diagnose_traffic
 from kvgate.sizing.history import History
 from kvgate.upstream import Facts, Scrape
@@ -99,12 +100,14 @@ class Checkup:
 
     def _load(self, facts: Facts) -> Iterator[Finding]:
         first, last = self.watch.first, self.watch.last
-        hit_rate = last.since(first).hit_rate
+        watched = last.since(first)
         for rank in facts.ranks:
             readings = self.watch.readings(rank)
             if len(readings) < 2:
                 continue
             engine = f"Engine {rank}: " if len(facts.ranks) > 1 else ""
-            for finding in diagnose(readings, hit_rate=hit_rate, max_num_seqs=self.max_num_seqs):
+            found = diagnose(readings, hit_rate=watched.hit_rate, max_num_seqs=self.max_num_seqs)
+            for finding in (*found, *steps.batch_size(readings, watched)):
                 yield replace(finding, evidence=engine + finding.evidence)
+        yield from steps.long_prompts(last)
         yield from diagnose_traffic(first, last, prefix_caching=facts.prefix_caching)

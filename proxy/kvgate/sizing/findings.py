@@ -29,6 +29,8 @@ class Code(StrEnum):
     PREEMPTION = "preemption"
     PREFILL_BACKLOG = "prefill_backlog"
     SEQUENCE_CAP = "sequence_cap"
+    LARGE_STEPS = "large_steps"
+    LONG_PROMPT_STALLS = "long_prompt_stalls"
     POOR_PREFIX_REUSE = "poor_prefix_reuse"
     LOW_DRAFT_ACCEPTANCE = "low_draft_acceptance"
     NO_PROGRESS = "no_progress"
@@ -177,8 +179,8 @@ def _queueing(gauges: list[_Gauges], work: _Work, max_num_seqs: int | None) -> I
             Code.PREFILL_BACKLOG,
             f"vLLM computed {work.computed:,.0f} prompt tokens and generated {work.generated:,.0f} "
             f"while {state}.",
-            "Raise --max-num-batched-tokens, at the cost of longer gaps between tokens, or add a "
-            "replica. A larger cache will not help.",
+            "Add a replica. A higher --max-num-batched-tokens helps only while a step holds under "
+            "a few hundred tokens, and a larger cache will not help.",
         )
 
 

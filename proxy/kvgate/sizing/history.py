@@ -1,8 +1,8 @@
-"""What vLLM's /metrics page says about past requests: lengths, cache hits and speculation."""
+"""What vLLM's /metrics page says about past requests: lengths, gaps, cache hits and drafts."""
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -13,7 +13,10 @@ _ACCEPTED = "vllm:spec_decode_num_accepted_tokens_total"
 _GENERATED = "vllm:generation_tokens_total"
 _QUERIED = "vllm:prefix_cache_queries_total"
 _HITS = "vllm:prefix_cache_hits_total"
-_WANTED = (_PROMPTS, _ANSWERS, _DRAFTED, _ACCEPTED, _GENERATED, _QUERIED, _HITS)
+_GAPS = "vllm:inter_token_latency_seconds_bucket"
+_PREFILL_SECONDS = "vllm:request_prefill_time_seconds_sum"
+_COUNTERS = (_DRAFTED, _ACCEPTED, _GENERATED, _QUERIED, _HITS, _PREFILL_SECONDS)
+_WANTED = (_PROMPTS, _ANSWERS, _GAPS, *_COUNTERS)
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +40,8 @@ class History:
     num_generated_tokens: float = 0.0
     num_queried_tokens: float = 0.0  # prompt tokens that were looked up in the prefix cache
     num_hit_tokens: float = 0.0
+    prefill_seconds: float = 0.0  # over all requests that have ended
+    gaps: dict[float, float] = field(default_factory=dict)  # how many took at most these seconds
 
     def since(self, earlier: "History") -> "History":
         """How far the counters rose."""
@@ -46,7 +51,15 @@ class History:
             num_generated_tokens=self.num_generated_tokens - earlier.num_generated_tokens,
             num_queried_tokens=self.num_queried_tokens - earlier.num_queried_tokens,
             num_hit_tokens=self.num_hit_tokens - earlier.num_hit_tokens,
+            gaps={bound: count - earlier.gaps.get(bound, 0) for bound, count in self.gaps.items()},
         )
+
+    def gap_bucket(self, share: float) -> tuple[float, float]:
+        """The bounds of the gap that this share of all gaps do not exceed."""
+        total = max(self.gaps.values(), default=0)
+        enough = (bound for bound, count in self.gaps.items() if count >= share * total)
+        upper = min(enough, default=math.inf)
+        return max((bound for bound in self.gaps if bound < upper), default=0.0), upper
 
     @property
     def hit_rate(self) -> float:
@@ -70,7 +83,8 @@ def read_history(page: bytes, window: int) -> History:
     return History(
         _lengths(sums[_PROMPTS], window),
         _lengths(sums[_ANSWERS], window),
-        *(sums[name][math.inf] for name in (_DRAFTED, _ACCEPTED, _GENERATED, _QUERIED, _HITS)),
+        *(sums[name][math.inf] for name in _COUNTERS),
+        gaps=dict(sums[_GAPS]),
     )
 
 

@@ -16,6 +16,7 @@ class Gauges(Collector):
         status = self._status
         yield from _queues(status)
         yield from _caches(status)
+        yield from _pace(status)
         yield from _upstreams(status)
         yield from _process(status)
 
@@ -47,6 +48,21 @@ def _caches(status: Status) -> list[Metric]:
                 if tokens is not None:
                     family.add_metric([upstream.name, str(engine.rank)], tokens)
     return [capacity, reserved, observed]
+
+
+def _pace(status: Status) -> list[Metric]:
+    labels = ("upstream", "engine")
+    target = _gauge("token_gap_target_seconds", "The gap that is being protected.", *labels)
+    unreachable = _gauge(
+        "token_gap_unreachable", "Whether a tenant asks for too small a gap.", *labels
+    )
+    for upstream in status.upstreams:
+        for engine in upstream.engines:
+            values, pool = [upstream.name, str(engine.rank)], engine.pool
+            unreachable.add_metric(values, pool.token_gap_unreachable)
+            if pool.token_gap_seconds is not None:
+                target.add_metric(values, pool.token_gap_seconds)
+    return [target, unreachable]
 
 
 def _upstreams(status: Status) -> list[Metric]:

@@ -13,6 +13,7 @@ from prometheus_client import (
     generate_latest,
 )
 
+from kvgate.outcome import Outcome
 from kvgate.telemetry.gauges import Gauges
 from kvgate.telemetry.record import Record
 from kvgate.telemetry.series import Series, queues_text, series_text
@@ -60,6 +61,10 @@ class Metrics:
             series.queue_wait.observe(record.queue_ms / 1000)
         if record.first_token_ms is not None:
             series.first_token.observe(record.first_token_ms / 1000)
+        if record.token_gap_ms is not None:
+            series.token_gap.observe(record.token_gap_ms / 1000)
+        if record.outcome is Outcome.OK and record.output_tokens + record.prompt_tokens:
+            series.duration.observe(record.duration_ms / 1000)
         if record.shadow:
             decision = record.would_refuse or ("wait" if record.would_wait_ms else "start")
             series.decisions[decision] += 1

@@ -22,6 +22,7 @@ class Record:
     upstream: str | None = None
     engine: int | None = None
     attempts: int = 0
+    slices: int = 0
     counted_tokens: int | None = None
     lowered_max_tokens: int | None = None
     prompt_tokens: int = 0
@@ -30,6 +31,7 @@ class Record:
     usage_estimated: bool = False
     queue_ms: float | None = None
     first_token_ms: float | None = None
+    token_gap_ms: float | None = None  # the mean, of a stream that ran to its end
     duration_ms: float = 0.0
     shadow: bool = False
     would_refuse: Outcome | None = None

@@ -7,29 +7,37 @@ and format so many samples, in one piece. So they are plain numbers, written a t
 from bisect import bisect_left
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from itertools import accumulate
 
 from kvgate.admission.messages import ModelStatus
 
 _RECENT_WAITS = 256
-_BUCKETS = (0.005, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 3, 5, 10, 20, 60, 180, 600)
-_BOUNDS = (*(str(float(bound)) for bound in _BUCKETS), "+Inf")
+_WAIT_BUCKETS = (0.005, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 3, 5, 10, 20, 60, 180, 600)
+_GAP_BUCKETS = (0.01, 0.02, 0.03, 0.04, 0.05, 0.06, 0.08, 0.1, 0.15, 0.25, 0.5, 1)
+_DURATION_BUCKETS = (0.1, 0.25, 0.5, 1, 2, 5, 10, 20, 40, 60, 120, 300, 600, 1800)
 _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 
 
+@cache
+def _bounds(buckets: tuple[float, ...]) -> tuple[str, ...]:
+    return *(str(float(bound)) for bound in buckets), "+Inf"
+
+
 class Histogram:
-    def __init__(self) -> None:
-        self._counts = [0] * len(_BOUNDS)
+    def __init__(self, buckets: tuple[float, ...]) -> None:
+        self._buckets = buckets
+        self._counts = [0] * (len(buckets) + 1)
         self._sum = 0.0
 
     def observe(self, seconds: float) -> None:
-        self._counts[bisect_left(_BUCKETS, seconds)] += 1
+        self._counts[bisect_left(self._buckets, seconds)] += 1
         self._sum += seconds
 
     def text(self, name: str, labels: str) -> str:
         if not (total := sum(self._counts)):
             return ""
-        buckets = zip(_BOUNDS, accumulate(self._counts), strict=True)
+        buckets = zip(_bounds(self._buckets), accumulate(self._counts), strict=True)
         lines = [f'{name}_bucket{{le="{le}",{labels}}} {count}.0\n' for le, count in buckets]
         ending = f"{name}_count{{{labels}}} {total}.0\n{name}_sum{{{labels}}} {self._sum}\n"
         return "".join(lines) + ending
@@ -43,8 +51,10 @@ class Series:
         self.outcomes: Counter[str] = Counter()
         self.tokens: Counter[str] = Counter()
         self.decisions: Counter[str] = Counter()
-        self.queue_wait = Histogram()
-        self.first_token = Histogram()
+        self.queue_wait = Histogram(_WAIT_BUCKETS)
+        self.first_token = Histogram(_WAIT_BUCKETS)
+        self.token_gap = Histogram(_GAP_BUCKETS)
+        self.duration = Histogram(_DURATION_BUCKETS)
         self.recent_waits: deque[float] = deque(maxlen=_RECENT_WAITS)
 
 
@@ -60,6 +70,12 @@ _HISTOGRAMS: list[tuple[str, str, Callable[[Series], Histogram]]] = [
         "time_to_first_token_seconds",
         "From a stream's arrival to its first output.",
         lambda s: s.first_token,
+    ),
+    ("token_gap_seconds", "Each whole stream's mean time between tokens.", lambda s: s.token_gap),
+    (
+        "request_duration_seconds",
+        "From a served request's arrival to its end.",
+        lambda s: s.duration,
     ),
 ]
 

@@ -15,7 +15,9 @@ from kvgate.admission.messages import Reading
 _WANTED = re.compile(
     rb"\n(process_start_time_seconds|vllm:(?:(?:kv|gpu)_cache_usage_perc|cache_config_info"
     rb"|num_requests_(?:running|waiting|waiting_by_reason)|engine_sleep_state"
-    rb"|(?:num_preemptions|generation_tokens|prompt_tokens|prefix_cache_hits)_total))"
+    rb"|(?:num_preemptions|generation_tokens|prompt_tokens|prefix_cache_hits)_total"
+    rb"|time_to_first_token_seconds_count"
+    rb"|(?:inter_token_latency|time_per_output_token)_seconds_sum))"
     rb"(\{.*\})?[ \t]+(\S+)"
 )
 _ENGINE = re.compile(rb'[{,] ?engine="(\d{1,6})"')
@@ -90,6 +92,10 @@ def _reading(series: dict[bytes, float], round_trip_seconds: float) -> Reading:
         round_trip_seconds=round_trip_seconds,
         num_deferred=None if deferred is None else int(deferred),
         prefix_hits_total=first(b"prefix_cache_hits_total"),
+        first_tokens_total=first(b"time_to_first_token_seconds_count"),
+        gap_seconds_total=first(
+            b"inter_token_latency_seconds_sum", b"time_per_output_token_seconds_sum"
+        ),
     )
 
 

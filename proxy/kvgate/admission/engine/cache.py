@@ -65,7 +65,8 @@ class Cache:
 
     def note_extremes(self) -> None:
         recent, ledger, prefill = self._recent, self.ledger, self._prefill
-        sequences, tokens = prefill.num_pending_sequences, prefill.num_pending_tokens
+        sequences = prefill.num_pending_sequences + prefill.num_sliced
+        tokens = prefill.num_pending_tokens
         unsure = ledger.footprint.room(tokens + sequences * ledger.tree.block_size, sequences)
         recent.most_room = max(recent.most_room, ledger.room)
         recent.least_room = min(recent.least_room, ledger.room - unsure)
@@ -86,7 +87,7 @@ class Cache:
 
     def _sample(self, reading: Reading) -> Sample | None:
         """Pairs the gauge with those of our requests that it covers."""
-        if not (reading.kv_usage and reading.num_running):
+        if not (reading.kv_usage and reading.num_running) or self._prefill.num_sliced:
             return None
         ledger, pending = self.ledger, self._prefill.pending
         decoding = [run for run in ledger.runs.values() if run not in pending]

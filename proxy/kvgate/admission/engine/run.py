@@ -24,3 +24,6 @@ class Run:
     first_step: float = 0.0  # the engine's step count when it began to decode
     curve: Curve | None = None
     seated_tenant: str | None = None  # its tenant, if it is likely to leave a seat
+    is_sliced: bool = False  # its prompt is being fed, and the request itself has not been sent
+    fed_tokens: int = 0  # the prefix that slices have left in the cache
+    max_cached_tokens: int | None = None  # what was cached before them

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import islice, takewhile
 
 from kvgate.admission.engine.run import Run
+from kvgate.admission.engine.step_cost import StepCost
 
 # Starting points only: the first replies replace them.
 PRIOR_PREFILL_TOKENS_PER_SECOND = 20_000.0
@@ -54,16 +55,20 @@ class _Sent:
     done_position: int  # how far the engine was known to be when it was sent
     done_at: float  # and since when
     saturating: bool
+    is_long: bool
     overtaken: bool = False
 
 
 class PrefillClock:
-    """Tracks the uncached prompt tokens inside vLLM, which works through them in order.
+    """Tracks the uncached prompt tokens inside vLLM.
 
-    The backlog drains at the learned rate, and each first token resets it to the truth.
+    The backlog drains at the learned rate, and each first token resets it to the truth. vLLM works
+    in order, except that --long-prefill-token-threshold lets short prompts pass long ones.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, cost: StepCost) -> None:
+        self._cost = cost
+        self.num_sliced = 0  # requests that hold room, and are not in vLLM yet
         self.tokens_per_second = PRIOR_PREFILL_TOKENS_PER_SECOND
         self.num_pending_sequences = 0
         self.num_pending_tokens = 0  # that no running request held before
@@ -84,19 +89,35 @@ class PrefillClock:
         """Those that have had no first token, oldest first."""
         return self._pending.keys()
 
+    def age_seconds(self, now: float) -> float:
+        """For how long vLLM may have been computing a prompt that it has not finished."""
+        return now - self._done_at if self._pending else 0.0
+
     def num_overtaken(self) -> int:
         """Pending sequences that one sent after them has passed: vLLM has put them aside."""
         passed = takewhile(lambda run: self._pending[run].overtaken, self._pending)
         return sum(run.ticket.request.num_sequences for run in passed)
 
-    def pending_seconds(self, rank: int) -> float:
+    @property
+    def has_long(self) -> bool:
+        return any(sent.is_long for sent in self._pending.values())
+
+    def pending_seconds(self, rank: int, *, long_too: bool) -> float:
         """The prefill time of the pending requests of this class and higher ones."""
-        pending = self._pending.items()
-        tokens = sum(sent.num_uncached_tokens for run, sent in pending if run.ticket.rank <= rank)
+        ahead = (sent for run, sent in self._pending.items() if run.ticket.rank <= rank)
+        tokens = sum(sent.num_uncached_tokens for sent in ahead if long_too or not sent.is_long)
         return tokens / self.tokens_per_second
 
-    def sent(self, run: Run, now: float, step_seconds: float) -> None:
-        num_uncached_tokens = run.ticket.num_uncached_tokens
+    def count_sliced(self, run: Run, sign: int) -> None:
+        self.num_sliced += sign
+        self.num_pending_tokens += sign * _own_tokens(run)
+
+    def discount(self, num_prompt_tokens: int) -> None:
+        """vLLM's prompt counter has grown by a slice, which dates no request."""
+        self._unassigned_tokens -= num_prompt_tokens
+
+    def sent(self, run: Run, now: float, step_seconds: float, *, is_long: bool) -> None:
+        num_uncached_tokens = run.ticket.num_prompt_tokens - _known_tokens(run)
         if not self._pending:
             self._done_position, self._done_at = self._position, now
             self._least_credible_rate = 0.0
@@ -110,6 +131,7 @@ class PrefillClock:
             self._done_position,
             self._done_at,
             saturating=seconds >= SATURATING_STEPS * step_seconds,
+            is_long=is_long,
         )
 
     def done(self, run: Run, now: float, delay_seconds: float = 0.0) -> None:
@@ -119,10 +141,15 @@ class PrefillClock:
             return
         self._unassigned_tokens -= _counted_tokens(run)
         self.num_begun += run.ticket.request.num_sequences
+        count, passed_long = len(run.ticket.request.prompts), False
+        self._cost.computed(_known_tokens(run) / count, run.ticket.num_prompt_tokens / count, count)
         for earlier, its in self._pending.items():
             if its.position >= sent.position:
                 break
             its.overtaken |= earlier.ticket.rank <= run.ticket.rank
+            passed_long |= its.is_long
+        if passed_long:  # which says nothing of how far that one has come
+            return
         if now > sent.done_at:
             self._learn((sent.position - sent.done_position) / (now - sent.done_at), sent)
         self._done_position, self._done_at = max(self._done_position, sent.position), now
@@ -167,9 +194,8 @@ class PrefillClock:
         return sent
 
     def _count(self, run: Run, sign: int) -> None:
-        num_sequences = run.ticket.request.num_sequences
-        self.num_pending_sequences += sign * num_sequences
-        self.num_pending_tokens += sign * round(run.own_prompt_tokens * num_sequences)
+        self.num_pending_sequences += sign * run.ticket.request.num_sequences
+        self.num_pending_tokens += sign * _own_tokens(run)
 
     def _learn(self, sample: float, sent: _Sent) -> None:
         # An engine with little to do only shows a lower bound on its speed.
@@ -177,6 +203,14 @@ class PrefillClock:
             self.tokens_per_second += 0.3 * (sample - self.tokens_per_second)
         elif sent.saturating and sample > self._least_credible_rate:
             self.tokens_per_second += 0.1 * (sample - self.tokens_per_second)
+
+
+def _own_tokens(run: Run) -> int:
+    return round(run.own_prompt_tokens * run.ticket.request.num_sequences)
+
+
+def _known_tokens(run: Run) -> int:
+    return run.fed_tokens or run.ticket.num_cached_tokens
 
 
 def _counted_tokens(run: Run) -> int:

@@ -1,18 +1,17 @@
-"""One engine: its cache, its speed, and whether it can take a request now."""
+"""One engine: its cache, its compute, and whether it can take a request now."""
 
 import math
 from dataclasses import dataclass, field, replace
 
 from kvgate.admission.conversations import Seat
 from kvgate.admission.engine.cache import Cache
+from kvgate.admission.engine.compute import Compute
 from kvgate.admission.engine.correction import Correction
-from kvgate.admission.engine.pacing import PrefillWindow
 from kvgate.admission.engine.prefix_tree import Match
 from kvgate.admission.engine.run import Run
 from kvgate.admission.engine.seats import Seats
 from kvgate.admission.engine.sequence_cap import SequenceCap
-from kvgate.admission.engine.speed import PrefillClock, StepClock
-from kvgate.admission.messages import Limit, PoolSpec, PoolStatus, Reading, Usage
+from kvgate.admission.messages import Limit, PoolSpec, PoolStatus, Reading, Slice, Start, Usage
 from kvgate.admission.ticket import Ticket
 
 PROGRESS_SECONDS = 0.1  # how old the answers' progress may be when a decision uses it
@@ -27,6 +26,7 @@ class KeptRoom:
     keeps_slots: bool = False  # that share applies to the sequence cap too
     seated_room: float = 0.0
     return_chances: dict[str, float] = field(default_factory=dict)  # of tenants that get seats
+    by_floor: bool = False  # its class is owed a turn, so it leaves no pace to higher ones
 
 
 class EngineState:
@@ -36,16 +36,15 @@ class EngineState:
         self.available = True
         self.share = 1.0
         self.seats = Seats()
-        self.prefill = PrefillClock()
+        self.compute = Compute(spec)
+        self.prefill = self.compute.prefill
         self.cache = Cache(spec, self.prefill)
         self.ledger = self.cache.ledger
         self.last_started_at = -math.inf
         self.fullness = 0.0  # a share, as of its last event
         self.full_until = -math.inf  # it has held a request back, and nothing has happened since
-        self._steps = StepClock()
-        self._window = PrefillWindow(self._steps)
+        self._steps = self.compute.steps
         self._cap = SequenceCap()
-        self._num_deferred = 0
         self._advanced_at = -math.inf
         self._rests_until = -math.inf
 
@@ -59,7 +58,8 @@ class EngineState:
 
     @property
     def wants_readings(self) -> bool:
-        return self._is_half_full or self.cache.wants_samples
+        is_learning = self.cache.wants_samples or self.compute.wants_readings(self._advanced_at)
+        return self._is_half_full or is_learning
 
     def load(self, ticket: Ticket, match: Match) -> float:
         """How full it would be with this request, as a share."""
@@ -75,33 +75,25 @@ class EngineState:
         decode_seconds = batches * answer_tokens * self._steps.decode_seconds
         return num_prompt_tokens / self.prefill.tokens_per_second + decode_seconds
 
-    def limit(self, ticket: Ticket, match: Match, kept: KeptRoom, now: float) -> Limit:
-        """What keeps this request from starting here now."""
-        ledger, foreign = self.ledger, self.cache.correction.foreign_room(now)
+    def limit(
+        self, ticket: Ticket, match: Match, kept: KeptRoom, now: float
+    ) -> tuple[Limit, float]:
+        """What keeps this request from starting here now, and until when if that is known."""
+        ledger, correction = self.ledger, self.cache.correction
         if now < self._rests_until:
-            return Limit.SEQUENCES
-        if not ledger.runs and not foreign:
-            return Limit.NOTHING
+            return Limit.SEQUENCES, math.inf
+        if not ledger.runs and not correction.foreign_room(now):
+            return Limit.NOTHING, now
         if ledger.runs and not self._has_slots(ticket, kept):
-            return Limit.SEQUENCES
-        if self._has_enough_prefill(ticket, now):
-            return Limit.PREFILL
-        if not self.capacity:
-            return Limit.NOTHING
-        if not ledger.runs:  # its own answer has nobody of ours to preempt
-            fits = ledger.new_room(ticket, match) <= self.capacity - foreign
-            return Limit.NOTHING if fits else Limit.KV_CACHE
-        room = min(self.capacity - foreign, self.capacity * self.share)
-        room *= 1 - self.cache.correction.headroom - kept.interactive_share
-        room -= self.cache.error_room(now)
-        chance = max(kept.return_chances.values(), default=0)
-        seats = kept.seated_room + chance * self.cache.misses.slack * self.capacity
-        if ledger.worst_case_room(ticket, match) + seats <= room:
-            return Limit.NOTHING
-        peak = ledger.peak(ticket, match, kept.return_chances, self.capacity)
-        if peak.running > room:
-            return Limit.KV_CACHE
-        return Limit.NOTHING if peak.with_seats + seats <= room else Limit.CONVERSATIONS
+            return Limit.SEQUENCES, math.inf
+        has_newcomer = self.prefill.num_pending_sequences > self.compute.num_deferred
+        if correction.foreign_waiting(now) and has_newcomer:
+            return Limit.PREFILL, math.inf  # vLLM has a queue already: keep one place in it
+        rank, half_full = 0 if kept.by_floor else ticket.rank, self._is_half_full
+        held = self.compute.limit(ticket, match.cached_tokens, rank, now, half_full=half_full)
+        if held[0] is not Limit.NOTHING:
+            return held
+        return self._cache_limit(ticket, match, kept, now), math.inf
 
     def catch_up(self, now: float) -> None:
         """Let time pass: answers grow and seats lapse with no event."""
@@ -109,35 +101,46 @@ class EngineState:
         if now - self._advanced_at >= PROGRESS_SECONDS:
             self._advance(now)
 
-    def decided(self, ticket: Ticket, limit: Limit, now: float) -> None:
-        self._window.decided(limit)
+    def decided(self, limit: Limit, until: float, now: float) -> None:
+        self.compute.window.decided(limit)
         self._cap.has_held |= limit is Limit.SEQUENCES
         if limit is not Limit.NOTHING:
-            window = self._window.seconds(ticket.num_prompt_tokens, half_full=self._is_half_full)
-            excess = self.prefill.backlog_seconds(now) - window
-            is_timed = limit is Limit.PREFILL and excess > 0
-            self.full_until = now + (excess if is_timed else 2 * PROGRESS_SECONDS)
+            self.full_until = until if until < math.inf else now + 2 * PROGRESS_SECONDS
 
-    def start(self, ticket: Ticket, now: float) -> None:
+    def start(self, ticket: Ticket, now: float, *, is_backlogged: bool) -> Run:
         run = self.ledger.open(ticket, now)
-        run.first_step = self._steps.steps(now)
-        self.prefill.sent(run, now, self._steps.decode_seconds)
+        self.compute.start(run, now, is_backlogged=is_backlogged)
         if not ticket.request.forced_output and ticket.request.max_tokens:
             ticket.profile.lengths.started()
         self.cache.misses.expect(ticket.num_cached_tokens)
         self.last_started_at = now
         self._changed(now)
+        return run
+
+    def feed(self, now: float, *, is_backlogged: bool) -> list[Start | Slice]:
+        """What is due for the prompts that go in slices."""
+        slicer, due = self.compute.slicer, list[Start | Slice]()
+        for feed in list(slicer.feeds.values()):
+            if slicer.is_over(feed, now, is_backlogged=is_backlogged):
+                self.compute.end_feed(feed, now)
+                ticket, most = feed.run.ticket, feed.num_cached_tokens
+                cached = ticket.num_cached_tokens
+                due.append(Start(ticket.request, self.name, cached, max_cached_tokens=most))
+        if (first := slicer.next_in_turn()) and now >= slicer.ready_at(first):
+            due.append(Slice(first.run.ticket.request, self.name, slicer.cut(first, now)))
+        return due
 
     def first_output(self, run: Run, now: float) -> None:
-        self.prefill.done(run, now)
+        self.compute.first_output(run, now)
         self.full_until = -math.inf
 
     def stop(self, run: Run, now: float, usage: Usage | None) -> int:
         """Release a run, whose answer is complete if there is `usage`. Gives its output tokens."""
         request = run.ticket.request
+        self.compute.stopping(run, usage, now)
         if usage is None:
-            self.ledger.advance(run, self._generated_tokens(run, now))
-            self.ledger.close(run, computed=self.prefill.forget(run) is None)
+            self.ledger.advance(run, self.compute.generated_tokens(run, now))
+            self.ledger.close(run, computed=not (self.prefill.forget(run) or run.is_sliced))
         else:
             self.ledger.advance(run, usage.output_tokens / request.num_sequences)
             self.cache.note_extremes()
@@ -164,16 +167,18 @@ class EngineState:
         self.cache.correction, self._cap = Correction(), SequenceCap()
 
     def observe(self, reading: Reading, now: float) -> None:
-        decode_steps = self._observe_speed(reading, now)
+        decode_steps = self.compute.observe(reading, self.cache.correction, now)
         self._advance(now)
+        self.compute.learn_cost(reading, self.cache.correction, now)
         self.cache.observe(reading, now)
-        num_queued = (reading.num_waiting or 0) - self._num_deferred
+        num_queued = (reading.num_waiting or 0) - self.compute.num_deferred
         self._cap.observe(reading, now, decode_steps, num_queued, self.cache.next_prompt_share())
         self.full_until = -math.inf
         self._changed(now)
 
     def status(self, now: float) -> PoolStatus:
         usage = self.cache.correction.reading.kv_usage if self.capacity else None
+        pace = self.compute.pace
         return PoolStatus(
             name=self.name,
             available=self.available,
@@ -185,6 +190,8 @@ class EngineState:
             max_num_seqs=self.spec.max_num_seqs or self._cap.max_num_seqs,
             prefill_tokens_per_second=self.prefill.tokens_per_second,
             seconds_per_output_token=self.seconds_per_token,
+            token_gap_seconds=pace.gap_seconds if pace.is_on else None,
+            token_gap_unreachable=pace.is_unreachable,
         )
 
     @property
@@ -198,53 +205,34 @@ class EngineState:
         if kept.keeps_slots:
             cap -= math.ceil(cap * kept.interactive_share)
         elif self.spec.max_num_seqs is None:
-            cap += self._cap.num_extra + self._num_deferred
+            cap += self._cap.num_extra + self.compute.num_deferred
         wanted = self.ledger.num_sequences + ticket.request.num_sequences
         return wanted <= math.ceil(cap * self.share)
 
-    def _has_enough_prefill(self, ticket: Ticket, now: float) -> bool:
-        has_newcomer = self.prefill.num_pending_sequences > self._num_deferred
-        if self.cache.correction.foreign_waiting(now) and has_newcomer:
-            return True  # vLLM has a queue already: keep one place in it, no more
-        if not (backlog_seconds := self.prefill.backlog_seconds(now)):
-            return False
-        window = self._window.seconds(ticket.num_prompt_tokens, half_full=self._is_half_full)
-        if backlog_seconds < window:
-            return False
-        return ticket.rank > 0 or self.prefill.pending_seconds(ticket.rank) >= window
-
-    def _observe_speed(self, reading: Reading, now: float) -> float:
-        """Gives the steps of decoding since the last scrape."""
-        correction, seconds = self.cache.correction, now - self.cache.correction.read_at
-        steps = None
-        generated = correction.increase("generation_tokens_total", reading, now)
-        if generated is not None:
-            if running := (reading.num_running or 0) + (correction.reading.num_running or 0):
-                steps = generated / (running / 2)
-            self._steps.measured(now, steps, seconds)
-        if (prompts := correction.increase("prompt_tokens_total", reading, now)) is not None:
-            for run in self.prefill.counted(prompts, now, seconds):
-                run.first_step = self._steps.steps(now) - (steps or 0) / 2
-        num_waiting, deferred = reading.num_waiting or 0, reading.num_deferred
-        # An older vLLM does not say why requests wait.
-        deferred = self.prefill.num_overtaken() if deferred is None else deferred
-        self._num_deferred = min(deferred, num_waiting)
-        self.prefill.queued(num_waiting - self._num_deferred, now, self.seconds_per_token)
-        self._window.observe(num_waiting > self._num_deferred, reading, steps, seconds)
-        # An answer of one token never shows as running, so first tokens would pass for many steps.
-        num_begun, self.prefill.num_begun = self.prefill.num_begun, 0
-        return steps * (1 - num_begun / generated) if steps and generated else 0.0
-
-    def _generated_tokens(self, run: Run, now: float) -> float:
-        request = run.ticket.request
-        if request.stream:
-            return request.num_events * run.ticket.profile.tokens_per_event / request.num_sequences
-        return max(0.0, self._steps.steps(now) - run.first_step)
+    def _cache_limit(self, ticket: Ticket, match: Match, kept: KeptRoom, now: float) -> Limit:
+        ledger, foreign = self.ledger, self.cache.correction.foreign_room(now)
+        if not self.capacity:
+            return Limit.NOTHING
+        if not ledger.runs:  # its own answer has nobody of ours to preempt
+            fits = ledger.new_room(ticket, match) <= self.capacity - foreign
+            return Limit.NOTHING if fits else Limit.KV_CACHE
+        room = min(self.capacity - foreign, self.capacity * self.share)
+        room *= 1 - self.cache.correction.headroom - kept.interactive_share
+        room -= self.cache.error_room(now)
+        chance = max(kept.return_chances.values(), default=0)
+        seats = kept.seated_room + chance * self.cache.misses.slack * self.capacity
+        if ledger.worst_case_room(ticket, match) + seats <= room:
+            return Limit.NOTHING
+        peak = ledger.peak(ticket, match, kept.return_chances, self.capacity)
+        if peak.running > room:
+            return Limit.KV_CACHE
+        return Limit.NOTHING if peak.with_seats + seats <= room else Limit.CONVERSATIONS
 
     def _advance(self, now: float) -> None:
         for run in self.ledger.runs.values():
-            self.ledger.advance(run, self._generated_tokens(run, now))
+            self.ledger.advance(run, self.compute.generated_tokens(run, now))
         self.ledger.redraw()
+        self.compute.pace.recount(self.ledger.runs.values())
         self._advanced_at = now
         self._changed(now)
 

@@ -46,6 +46,8 @@ function engineFacts({ pool, vllm_running, vllm_waiting, vllm_preemptions }) {
     pool.foreign_tokens > 0 && `${short(pool.foreign_tokens)} used by others`,
     vllm_running != null && `in vLLM: ${count(vllm_running)} running, ${count(vllm_waiting)} waiting`,
     vllm_preemptions != null && `${count(vllm_preemptions)} preempted`,
+    pool.token_gap_seconds != null && `keeps tokens ${duration(pool.token_gap_seconds)} apart`,
+    pool.token_gap_unreachable && "cannot reach a tenant's max_token_gap_ms",
   );
 }
 

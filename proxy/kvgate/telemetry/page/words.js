@@ -21,6 +21,7 @@ const LIMITS = {
   nothing: ["good", "Nothing limits admission.", "Requests start as they arrive."],
   kv_cache: ["warn", "Limited by the KV cache.", "The next request starts when running ones free enough room."],
   prefill: ["warn", "Limited by prefill.", "vLLM has all the prompts that it can read for now."],
+  pace: ["warn", "Limited by the pace.", "Starting more now would slow running streams past their max_token_gap_ms."],
   sequences: ["warn", "Limited by sequence slots.", "vLLM seems to run all the sequences that it will take (see --max-num-seqs)."],
   conversations: ["warn", "Limited by conversations under way.", "The free cache is kept for their next turns."],
   tenant: ["warn", "Limited by a tenant's own cap.", "Those who wait are at their max_concurrent or max_kv_share."],

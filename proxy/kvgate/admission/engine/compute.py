@@ -1,0 +1,195 @@
+"""One engine's time: how fast it works, and how much prefill it may be sent now."""
+
+import math
+
+from kvgate.admission.engine.correction import Correction
+from kvgate.admission.engine.pace import Pace
+from kvgate.admission.engine.prefill_window import PrefillWindow
+from kvgate.admission.engine.run import Run
+from kvgate.admission.engine.slices import Feed, Slicer
+from kvgate.admission.engine.speed import PrefillClock, StepClock
+from kvgate.admission.engine.step_cost import Interval, StepCost
+from kvgate.admission.messages import Limit, PoolSpec, Priority, Reading, Usage
+from kvgate.admission.ticket import Ticket
+
+FIRST_SAMPLES = 10  # of the step cost, which are wanted soon
+CLASH_STEPS = 4
+
+
+class Compute:
+    def __init__(self, spec: PoolSpec) -> None:
+        self.steps = StepClock()
+        self.cost = StepCost()
+        self.prefill = PrefillClock(self.cost)
+        self.window = PrefillWindow(self.steps)
+        self.pace = Pace(self.cost)
+        self.slicer = Slicer(self.cost, self.pace, spec)
+        self.num_deferred = 0  # in vLLM's queue, for a LoRA slot or the like
+        self._decoding = 0, 0.0  # sequences and their context, at the last scrape
+
+    def wants_readings(self, now: float) -> bool:
+        is_new = self.pace.num_streams > 0 and self.cost.num_samples < FIRST_SAMPLES
+        return is_new or self.pace.is_busy(now) or bool(self.slicer.feeds)
+
+    def is_long(self, ticket: Ticket, num_cached_tokens: int) -> bool:
+        return self.cost.prompt_seconds(ticket, num_cached_tokens) >= self.cost.long_seconds
+
+    def limit(
+        self, ticket: Ticket, cached: int, rank: int, now: float, *, half_full: bool
+    ) -> tuple[Limit, float]:
+        """What holds a request that counts as of class `rank`, and until when if that is known."""
+        is_long = self.is_long(ticket, cached)
+        if is_long and self.slicer.is_feeding(ticket.rank):
+            return Limit.PREFILL, math.inf
+        if excess := self._excess_prefill(ticket, now, is_long=is_long, half_full=half_full):
+            return Limit.PREFILL, now + excess
+        ready_at = self.pace.ready_at(ticket, rank, is_long=is_long)
+        return (Limit.PACE, ready_at) if ready_at > now else (Limit.NOTHING, now)
+
+    def awaits_long(self, ticket: Ticket, num_cached_tokens: int) -> bool:
+        """Whether a request that waits for prefill or pace is a long one behind another."""
+        has_long = self.prefill.has_long or bool(self.slicer.feeds)
+        return has_long and self.is_long(ticket, num_cached_tokens)
+
+    def clash(self, ticket: Ticket, num_cached_tokens: int) -> int:
+        """How badly a request would mix with what runs here, in coarse steps.
+
+        Protected streams avoid bulk work, and bulk work avoids them, so that some replicas are
+        left that need no pace.
+        """
+        if ticket.profile.policy.is_protected and not self.is_long(ticket, num_cached_tokens):
+            has_long = self.prefill.has_long or bool(self.slicer.feeds)
+            return round(CLASH_STEPS * max(has_long, self.pace.batch_share))
+        if ticket.rank == Priority.BATCH.rank or self.is_long(ticket, num_cached_tokens):
+            return self.pace.num_streams.bit_length()
+        return 0
+
+    def start(self, run: Run, now: float, *, is_backlogged: bool) -> None:
+        ticket, slicer = run.ticket, self.slicer
+        seconds = self.cost.prompt_seconds(ticket, ticket.num_cached_tokens)
+        leader = slicer.leader_of(ticket) if slicer.feeds and not ticket.request.shadow else None
+        if is_long := seconds >= self.cost.long_seconds:
+            run.is_sliced = slicer.pays(ticket, seconds, now, is_backlogged=is_backlogged)
+        run.is_sliced |= leader is not None
+        if not is_long:
+            slicer.started_short(ticket.rank, now)
+        if run.is_sliced:
+            slicer.open(run, leader, now)
+            self.prefill.count_sliced(run, 1)
+            self.pace.started(run)
+        else:
+            self._send(run, seconds, now)
+
+    def end_feed(self, feed: Feed, now: float) -> None:
+        """The request itself goes to vLLM."""
+        run = feed.run
+        self.slicer.close(run, was_sent=True)
+        self.prefill.count_sliced(run, -1)
+        self.pace.stopped(run)
+        run.is_sliced, run.max_cached_tokens = False, feed.num_cached_tokens
+        run.fed_tokens = feed.fed_tokens
+        self._send(run, self.cost.prompt_seconds(run.ticket, feed.fed_tokens), now)
+
+    def sliced(self, run: Run, usage: Usage | None, now: float) -> None:
+        if (feed := self.slicer.feeds.get(run)) and feed.sent_tokens:
+            self.prefill.discount(usage.prompt_tokens if usage else 0)
+            self.slicer.sliced(feed, usage, now)
+
+    def first_output(self, run: Run, now: float) -> None:
+        self.prefill.done(run, now)
+        self.pace.first_output(run)
+
+    def stopping(self, run: Run, usage: Usage | None, now: float) -> None:
+        self.pace.stopped(run)
+        if run.is_sliced:
+            self.slicer.close(run, was_sent=False)
+            self.prefill.count_sliced(run, -1)
+        elif usage and run.max_cached_tokens is not None:
+            self.slicer.check_hit(run, usage, now)
+
+    def generated_tokens(self, run: Run, now: float) -> float:
+        request = run.ticket.request
+        if request.stream:
+            return request.num_events * run.ticket.profile.tokens_per_event / request.num_sequences
+        return 0.0 if run.is_sliced else max(0.0, self.steps.steps(now) - run.first_step)
+
+    def observe(self, reading: Reading, last: Correction, now: float) -> float:
+        """Gives the steps of decoding since the last scrape."""
+        seconds, steps = now - last.read_at, None
+        generated = last.increase("generation_tokens_total", reading, now)
+        if generated is not None:
+            if running := (reading.num_running or 0) + (last.reading.num_running or 0):
+                steps = generated / (running / 2)
+            self.steps.measured(now, steps, seconds)
+        if (prompts := last.increase("prompt_tokens_total", reading, now)) is not None:
+            for run in self.prefill.counted(prompts, now, seconds):
+                run.first_step = self.steps.steps(now) - (steps or 0) / 2
+        num_waiting, deferred = reading.num_waiting or 0, reading.num_deferred
+        # An older vLLM does not say why requests wait.
+        deferred = self.prefill.num_overtaken() if deferred is None else deferred
+        self.num_deferred = min(deferred, num_waiting)
+        self.prefill.queued(num_waiting - self.num_deferred, now, self.steps.seconds_per_token)
+        self.window.observe(num_waiting > self.num_deferred, reading, steps, seconds)
+        self.slicer.hits_total = reading.prefix_hits_total
+        # An answer of one token never shows as running, so first tokens would pass for many steps.
+        num_begun, self.prefill.num_begun = self.prefill.num_begun, 0
+        return steps * (1 - num_begun / generated) if steps and generated else 0.0
+
+    def learn_cost(self, reading: Reading, last: Correction, now: float) -> None:
+        """Call once the answers' progress is up to date."""
+        interval = self._interval(reading, last, now)
+        self.cost.observe(
+            interval, max(self.prefill.age_seconds(now), self.slicer.age_seconds(now))
+        )
+        self.pace.observe(interval)
+
+    def _interval(self, reading: Reading, last: Correction, now: float) -> Interval | None:
+        prefill, running = self.prefill, reading.num_running or 0
+        unstarted = prefill.num_pending_sequences + prefill.num_sliced
+        count = max(0, min(self.pace.num_sequences - unstarted, running), running - unstarted)
+        unread = sum(run.ticket.num_prompt_tokens * run.ticket.request.n for run in prefill.pending)
+        context = max(0.0, self.pace.context_tokens - unread)
+        (count_before, context_before), self._decoding = self._decoding, (count, context)
+        generated = last.increase("generation_tokens_total", reading, now)
+        firsts = last.increase("first_tokens_total", reading, now)
+        gap_seconds = last.increase("gap_seconds_total", reading, now)
+        if (
+            not (count and count_before)
+            or generated is None
+            or firsts is None
+            or gap_seconds is None
+        ):
+            return None
+        tokens = max(0.0, generated - firsts)
+        # A sequence that starts in a step has its first gap in the next.
+        late = (1 - min(1, (count + count_before) / 2 / max(1, tokens))) / 2
+        mean = count_before + late * (count - count_before)
+        # A preempted sequence comes back with one huge gap, which says nothing of the steps.
+        if gap_seconds / mean > 2 * (now - last.read_at) + self.cost.long_seconds:
+            return None
+        context = context_before + late * (context - context_before)
+        return Interval(gap_seconds / mean, tokens / mean, mean, context)
+
+    def _send(self, run: Run, seconds: float, now: float) -> None:
+        run.first_step = self.steps.steps(now)
+        is_long = seconds >= self.cost.long_seconds
+        self.prefill.sent(run, now, self.steps.decode_seconds, is_long=is_long)
+        self.pace.started(run)
+        self.pace.book(run.ticket.rank, seconds, now)
+
+    def _excess_prefill(
+        self, ticket: Ticket, now: float, *, is_long: bool, half_full: bool
+    ) -> float:
+        """By how many seconds the prefill ahead of this request is over the window."""
+        if not (backlog_seconds := self.prefill.backlog_seconds(now)):
+            return 0.0
+        window = self.window.seconds(ticket.num_prompt_tokens, half_full=half_full)
+        if backlog_seconds < window:
+            return 0.0
+        # vLLM may let a short prompt pass long ones, and an interactive one those of lower classes.
+        long_too = is_long or not self.prefill.has_long
+        if not (ticket.rank and long_too):
+            rank = len(Priority) if ticket.rank else 0
+            if self.prefill.pending_seconds(rank, long_too=long_too) < window:
+                return 0.0
+        return backlog_seconds - window

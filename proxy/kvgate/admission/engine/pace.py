@@ -1,0 +1,189 @@
+"""Keeps the mean gap between a protected stream's tokens at its tenant's target.
+
+Decoding takes a part of each gap, and prefill may have the rest. So each prompt that starts books
+its cost divided by that share, and the next one waits until the booked time has passed. A request
+also waits if decoding alone would take the whole gap with it.
+
+Each class has a clock of its own, on which lower classes book nothing: a batch yields to chats, and
+never the other way round.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from kvgate.admission.engine.run import Run
+from kvgate.admission.engine.step_cost import Interval, StepCost
+from kvgate.admission.messages import Priority
+from kvgate.admission.ticket import Ticket
+
+DEFAULT_GAP_SECONDS = 0.05
+DEFAULT_GAP_STEPS = 3.0
+# Nearer than this to an idle step, the engine would have to run almost empty.
+MIN_GAP_STEPS = 1.5
+AIM = 0.97  # streams scatter around the mean, so it is kept a little under the target
+MIN_PREFILL_SHARE = 0.1  # of the time, so that no queue stands still
+# A clock may run ahead by this many gaps or idle steps, so that a few arrivals start together.
+BURST_GAPS = 4.0
+BURST_STEPS = 24.0
+MAX_REST_SECONDS = 2.0  # after a prompt; the streams that it slowed have mostly ended by then
+# Time that streams have lost against the aim is made up at this rate, and forgiven beyond a bound.
+CATCH_UP_SECONDS = 1.0
+MAX_LAG_SECONDS = 0.6
+
+
+@dataclass(slots=True)
+class _Load:
+    """The running requests of one class."""
+
+    num_sequences: int = 0
+    context_tokens: float = 0.0
+    forecast_tokens: float = 0.0  # the same, with each answer at its forecast length or beyond
+
+
+class Pace:
+    def __init__(self, cost: StepCost) -> None:
+        self._cost = cost
+        self._streams: dict[Run, tuple[int, float | None]] = {}  # to their class and target
+        self._promises: Counter[tuple[int, float | None]] = Counter()
+        self._loads = [_Load() for _ in Priority]
+        self._booked_until = [-math.inf] * len(Priority)
+        self._long_booked_until = [-math.inf] * len(Priority)
+        self._lag_seconds = 0.0
+
+    @property
+    def num_streams(self) -> int:
+        return len(self._streams)
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self._streams and self._cost.num_samples)
+
+    @property
+    def gap_seconds(self) -> float:
+        """The target, or the best that the engine can give. Only while a protected stream runs."""
+        return max(self._asked_seconds, MIN_GAP_STEPS * self._cost.idle_step_seconds)
+
+    @property
+    def is_unreachable(self) -> bool:
+        if not self.is_on:
+            return False
+        return max(self.gap_seconds, self._decode_seconds(self._loads)) > self._asked_seconds
+
+    @property
+    def num_sequences(self) -> int:
+        return sum(load.num_sequences for load in self._loads)
+
+    @property
+    def context_tokens(self) -> float:
+        return sum(load.context_tokens for load in self._loads)
+
+    @property
+    def batch_share(self) -> float:
+        return self._loads[Priority.BATCH.rank].context_tokens / max(1.0, self.context_tokens)
+
+    def protects_above(self, rank: int) -> bool:
+        return any(protected < rank for protected, _ in self._promises)
+
+    def is_busy(self, now: float) -> bool:
+        return self.is_on and self._booked_until[-1] > now
+
+    def ready_at(self, ticket: Ticket, rank: int, *, is_long: bool) -> float:
+        """When a request may start, as one of class `rank`. Infinite if others must end first."""
+        if not self.is_on:
+            return -math.inf
+        if self._loads[ticket.rank].num_sequences:
+            loads, request = self._seen_by(rank), ticket.request
+            count = request.num_sequences + sum(load.num_sequences for load in loads)
+            tokens = ticket.num_prompt_tokens * request.n + ticket.num_output_tokens
+            tokens += round(sum(load.forecast_tokens for load in loads))
+            decodes = request.max_tokens > 1
+            if decodes and self._cost.decode_seconds(count, tokens) > AIM * self.gap_seconds:
+                return math.inf
+        until = max(self._booked_until[rank], self._long_booked_until[rank] if is_long else 0.0)
+        return until - self._burst_seconds
+
+    def next_slice_at(self, rank: int) -> float:
+        """Slices take less of the burst, so that short prompts of their class go first."""
+        if not self.is_on:
+            return -math.inf
+        return self._booked_until[rank] - self._burst_seconds / 2
+
+    def share(self, rank: int) -> float:
+        """Of the engine's time, what this class and those above it may spend on prefill."""
+        if not self.is_on:
+            return 1.0
+        loads = self._seen_by(rank)
+        share = 1 - self._decode_seconds(loads) / (AIM * self.gap_seconds)
+        blame = sum(load.context_tokens for load in loads) / max(1.0, self.context_tokens)
+        share -= blame * max(0.0, self._lag_seconds) / CATCH_UP_SECONDS
+        return max(MIN_PREFILL_SHARE, share)
+
+    def observe(self, interval: Interval | None) -> None:
+        """The measured gaps make up for what the cost model has wrong."""
+        if interval is None or not self.is_on:
+            self._lag_seconds = 0.0
+        else:
+            lag = self._lag_seconds + interval.seconds - AIM * self.gap_seconds * interval.steps
+            self._lag_seconds = min(max(lag, -self._burst_seconds), MAX_LAG_SECONDS)
+
+    def book(self, rank: int, seconds: float, now: float) -> None:
+        """A prefill that takes this long has been sent."""
+        if not self.is_on:
+            return
+        # vLLM may let short prompts run beside a long one, so only long ones wait all of it out.
+        is_long = seconds >= self._cost.long_seconds
+        clocks = self._long_booked_until if is_long else self._booked_until
+        for lower in range(rank, len(Priority)):
+            until = max(clocks[lower], now) + seconds / self.share(lower)
+            clocks[lower] = min(until, now + seconds + MAX_REST_SECONDS)
+
+    def started(self, run: Run) -> None:
+        self._count(run, 1)
+
+    def first_output(self, run: Run) -> None:
+        request, policy = run.ticket.request, run.ticket.profile.policy
+        if policy.is_protected and not request.shadow and run not in self._streams:
+            self._streams[run] = run.ticket.rank, policy.max_token_gap_seconds
+            self._promises[self._streams[run]] += 1
+
+    def stopped(self, run: Run) -> None:
+        self._count(run, -1)
+        if promise := self._streams.pop(run, None):
+            self._promises[promise] -= 1
+            if not self._promises[promise]:
+                del self._promises[promise]
+
+    def recount(self, runs: Iterable[Run]) -> None:
+        """Call when the answers have grown."""
+        self._loads = [_Load() for _ in Priority]
+        for run in runs:
+            self._count(run, 1)
+
+    @property
+    def _burst_seconds(self) -> float:
+        return max(BURST_GAPS * self.gap_seconds, BURST_STEPS * self._cost.idle_step_seconds)
+
+    @property
+    def _asked_seconds(self) -> float:
+        default = max(DEFAULT_GAP_SECONDS, DEFAULT_GAP_STEPS * self._cost.idle_step_seconds)
+        return min(seconds or default for _, seconds in self._promises)
+
+    def _seen_by(self, rank: int) -> list[_Load]:
+        """Lower classes count against a request only for the sake of a higher one's streams."""
+        return self._loads if self.protects_above(rank) else self._loads[: rank + 1]
+
+    def _decode_seconds(self, loads: list[_Load]) -> float:
+        count = sum(load.num_sequences for load in loads)
+        return self._cost.decode_seconds(count, sum(load.context_tokens for load in loads))
+
+    def _count(self, run: Run, sign: int) -> None:
+        """Each sequence reads its whole context in every step, also what it shares with others."""
+        ticket, request = run.ticket, run.ticket.request
+        load, prompt = self._loads[ticket.rank], ticket.num_prompt_tokens * request.n
+        generated = run.generated_tokens * request.num_sequences
+        load.num_sequences += sign * request.num_sequences
+        load.forecast_tokens += sign * (prompt + max(generated, ticket.num_output_tokens))
+        if not run.is_sliced:
+            load.context_tokens += sign * (prompt + generated)

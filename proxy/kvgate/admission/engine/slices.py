@@ -1,0 +1,192 @@
+"""Feeds a long prompt to vLLM in slices, so that other requests start and stream beside it.
+
+vLLM gives a long prompt its whole batch, step after step. A slice is a one-token completion for a
+prefix of the prompt, which leaves that prefix in the cache. The real request comes last, and finds
+nearly all of its prompt cached. Its room is reserved from the first slice on.
+"""
+
+import math
+from dataclasses import dataclass
+
+from kvgate.admission.engine.pace import Pace
+from kvgate.admission.engine.run import Run
+from kvgate.admission.engine.step_cost import StepCost
+from kvgate.admission.messages import TOKEN_BYTES, PoolSpec, Priority, Usage
+from kvgate.admission.ticket import Ticket
+
+# A slice is about this long, or this many idle steps. The engine decodes between two slices, so
+# shorter ones would cost the prompt more.
+SLICE_SECONDS = 0.12
+SLICE_STEPS = 5
+# Each slice repeats all before it, so their number is bounded whatever the prompt's length.
+MAX_SLICES = 100
+# With speculative decoding, vLLM computes the end of a hit again.
+MISSED_BLOCKS = 2
+PAUSE_SECONDS = 60.0  # after slices have failed
+ARRIVAL_MEMORY_SECONDS = 10.0
+# Slices pay if this many short requests are expected during the prefill.
+MIN_SUFFERERS = 0.5
+LONGER_FOR_EQUALS = 2.0
+
+
+@dataclass(eq=False, slots=True)
+class Feed:
+    run: Run
+    fed_tokens: int  # the prefix that is cached by now
+    slice_seconds: float
+    due_at: float  # when its next slice goes, even if shorter prompts have taken all the pace
+    first_hits_total: float  # vLLM's counter, when it began
+    sent_tokens: int = 0  # the prefix that vLLM is computing, if any
+    sent_at: float = 0.0
+    promised_hit_tokens: int = 0  # over its slices so far
+    num_cached_tokens: int | None = None  # before its slices, once one has computed something
+    leader: "Feed | None" = None  # is feeding a prefix that this prompt shares
+    has_failed: bool = False
+
+
+class Slicer:
+    """The prompts that one engine is being fed."""
+
+    def __init__(self, cost: StepCost, pace: Pace, spec: PoolSpec) -> None:
+        self.feeds: dict[Run, Feed] = {}
+        self.hits_total: float | None = None
+        self._cost, self._pace = cost, pace
+        self._block_size, self._prefix_caching = spec.block_size, spec.prefix_caching
+        self._paused_until = -math.inf
+        self._short_rates = [0.0] * len(Priority)  # starts a second
+        self._rates_at = -math.inf
+
+    def started_short(self, rank: int, now: float) -> None:
+        kept = self._kept(now)
+        self._short_rates = [rate * kept for rate in self._short_rates]
+        self._short_rates[rank] += 1 / ARRIVAL_MEMORY_SECONDS
+        self._rates_at = now
+
+    def pays(self, ticket: Ticket, seconds: float, now: float, *, is_backlogged: bool) -> bool:
+        """Whether anyone would suffer from a prefill of this length in one piece.
+
+        Slices cost throughput, and the prompt holds its room for longer. So for equals they take a
+        longer prompt than for a higher class, and under a backlog they take a protected stream.
+        """
+        can_verify = self._prefix_caching and self.hits_total is not None
+        if not (ticket.request.is_sliceable and can_verify) or now < self._paused_until:
+            return False
+        expected = [rate * self._kept(now) * seconds for rate in self._short_rates]
+        if self._pace.protects_above(ticket.rank) or sum(expected[: ticket.rank]) >= MIN_SUFFERERS:
+            return True
+        has_equals = self._pace.num_streams or (
+            sum(expected) >= MIN_SUFFERERS and not is_backlogged
+        )
+        return bool(has_equals) and seconds >= LONGER_FOR_EQUALS * self._cost.long_seconds
+
+    def leader_of(self, ticket: Ticket) -> Feed | None:
+        """The feed that has yet to compute much of what this request expects to find cached."""
+        prompt, namespace = ticket.request.prompts[0], ticket.request.cache_namespace
+        for feed in self.feeds.values():
+            if (end := self._next_end(feed)) and end <= ticket.num_cached_tokens:
+                other = feed.run.ticket.request
+                prefix = memoryview(other.prompts[0])[: end * TOKEN_BYTES]
+                if other.cache_namespace == namespace and prompt.startswith(prefix):
+                    return feed
+        return None
+
+    def age_seconds(self, now: float) -> float:
+        """Of the slice that is in the engine."""
+        return max(
+            (now - feed.sent_at for feed in self.feeds.values() if feed.sent_tokens), default=0
+        )
+
+    def is_feeding(self, rank: int) -> bool:
+        """Whether a prompt of this class or a higher one is being fed."""
+        return any(run.ticket.rank <= rank for run in self.feeds)
+
+    def open(self, run: Run, leader: Feed | None, now: float) -> None:
+        ticket, cost = run.ticket, self._cost
+        whole_seconds = cost.prefill_seconds(0, ticket.num_prompt_tokens)
+        usual = max(SLICE_SECONDS, SLICE_STEPS * cost.idle_step_seconds)
+        seconds = max(usual, whole_seconds / MAX_SLICES)
+        feed = Feed(run, ticket.num_cached_tokens, seconds, now, self.hits_total or 0.0)
+        feed.leader, self.feeds[run] = leader, feed
+
+    def close(self, run: Run, *, was_sent: bool) -> Feed:
+        feed = self.feeds.pop(run)
+        for other in self.feeds.values():
+            if other.leader is feed:
+                other.leader = None
+                if not was_sent:
+                    other.fed_tokens = min(other.fed_tokens, feed.fed_tokens)
+        return feed
+
+    def is_over(self, feed: Feed, now: float, *, is_backlogged: bool) -> bool:
+        """Whether it is time for the real request."""
+        if feed.sent_tokens or feed.leader:
+            return False
+        ticket = feed.run.ticket
+        seconds = self._cost.prompt_seconds(ticket, ticket.num_cached_tokens)
+        if feed.has_failed or not self.pays(ticket, seconds, now, is_backlogged=is_backlogged):
+            return True
+        return not self._next_end(feed) and now >= self.ready_at(feed)
+
+    def ready_at(self, feed: Feed) -> float:
+        return min(feed.due_at, self._pace.next_slice_at(feed.run.ticket.rank))
+
+    @property
+    def next_due_at(self) -> float:
+        first = self.next_in_turn()
+        return self.ready_at(first) if first else math.inf
+
+    def next_in_turn(self) -> Feed | None:
+        """One slice is in the engine at a time, and the highest class has it."""
+        if any(feed.sent_tokens for feed in self.feeds.values()):
+            return None
+        feeds = (feed for feed in self.feeds.values() if not feed.leader)
+        return min(feeds, key=lambda feed: feed.run.ticket.rank, default=None)
+
+    def cut(self, feed: Feed, now: float) -> int:
+        """Gives the length of its next slice.
+
+        vLLM never takes a prompt's last token from the cache, and keeps a window or a state only
+        for the block before that token. So a slice ends one token after a block.
+        """
+        rank, feed.sent_tokens = feed.run.ticket.rank, self._next_end(feed)
+        seconds = self._cost.prefill_seconds(feed.fed_tokens, feed.sent_tokens)
+        self._pace.book(rank, seconds, now)
+        feed.sent_at = now
+        feed.due_at = now + 2 * seconds / self._pace.share(rank)
+        return feed.sent_tokens + 1
+
+    def sliced(self, feed: Feed, usage: Usage | None, now: float) -> None:
+        """A slice has come back. Without `usage` it has failed."""
+        begin, end, feed.sent_tokens = feed.fed_tokens, feed.sent_tokens, 0
+        if usage is None:
+            feed.has_failed, self._paused_until = True, now + PAUSE_SECONDS
+            return
+        hit = begin if usage.cached_tokens is None else min(usage.cached_tokens, end)
+        self._cost.computed(hit, end)
+        # vLLM reports a request's hit only if it is set to. Its counter lags by a reading or two.
+        counted = (self.hits_total or 0.0) - feed.first_hits_total
+        missed = counted < (feed.promised_hit_tokens - 4 * begin) / 2
+        if feed.num_cached_tokens is not None:
+            feed.promised_hit_tokens += begin
+            if usage.cached_tokens is not None:
+                missed = hit < begin - MISSED_BLOCKS * self._block_size
+            if missed:
+                feed.has_failed, self._paused_until = True, now + PAUSE_SECONDS
+        elif hit < end:
+            feed.num_cached_tokens = hit
+        feed.fed_tokens = end
+
+    def check_hit(self, run: Run, usage: Usage, now: float) -> None:
+        """If the real request did not find its slices, our token ids were not vLLM's."""
+        if usage.cached_tokens is not None and 2 * usage.cached_tokens < run.fed_tokens:
+            self._paused_until = now + PAUSE_SECONDS
+
+    def _next_end(self, feed: Feed) -> int:
+        """0 if what is left is no more than a slice."""
+        size = self._block_size
+        reach = self._cost.reach(feed.fed_tokens, feed.slice_seconds)
+        end = max(int(reach) // size, feed.fed_tokens // size + 1) * size
+        return end if max(reach, end + 1) < feed.run.ticket.num_prompt_tokens else 0
+
+    def _kept(self, now: float) -> float:
+        return math.exp((self._rates_at - now) / ARRIVAL_MEMORY_SECONDS)

@@ -1,0 +1,38 @@
+"""Sends one slice of a long prompt, which the admission core has asked for."""
+
+import asyncio
+import logging
+from collections.abc import Mapping
+
+import aiohttp
+
+from kvgate.admission import Usage
+from kvgate.api import Api, usage_of_reply
+from kvgate.server.exchange import Exchange
+from kvgate.server.identity import key_for
+from kvgate.upstream import CannotConnect, Replica
+
+log = logging.getLogger(__name__)
+
+
+async def send_slice(
+    exchange: Exchange, replica: Replica, body: bytes, headers: Mapping[str, str]
+) -> Usage | None:
+    """None if it has failed. The request then goes whole, and meets any real fault itself."""
+    connections, reply = replica.client.connections, None
+    exchange.record.slices += 1
+    try:
+        async with asyncio.timeout(exchange.config.settings.timeouts.stall_seconds):
+            key = key_for(exchange, replica)
+            reply = await connections.post(Api.COMPLETIONS, body, headers, key)
+            answer = await reply.content.read()
+        if reply.status == 200 and (usage := usage_of_reply(Api.COMPLETIONS, answer)):
+            return usage
+        cause = f"status {reply.status}"
+    except (TimeoutError, CannotConnect, aiohttp.ClientError) as error:
+        cause = type(error).__name__
+    finally:
+        if reply is not None:
+            connections.release(reply)
+    log.warning("%s: a slice failed (%s), so long prompts go whole for now.", replica.name, cause)
+    return None
