@@ -35,13 +35,13 @@ class History:
 
     prompts: Lengths | None = None
     answers: Lengths | None = None
+    gaps: dict[float, float] = field(default_factory=dict)  # how many took at most these seconds
     num_draft_tokens: float = 0.0
     num_accepted_tokens: float = 0.0
     num_generated_tokens: float = 0.0
     num_queried_tokens: float = 0.0  # prompt tokens that were looked up in the prefix cache
     num_hit_tokens: float = 0.0
     prefill_seconds: float = 0.0  # over all requests that have ended
-    gaps: dict[float, float] = field(default_factory=dict)  # how many took at most these seconds
 
     def since(self, earlier: "History") -> "History":
         """How far the counters rose."""
@@ -83,8 +83,8 @@ def read_history(page: bytes, window: int) -> History:
     return History(
         _lengths(sums[_PROMPTS], window),
         _lengths(sums[_ANSWERS], window),
+        dict(sums[_GAPS]),
         *(sums[name][math.inf] for name in _COUNTERS),
-        gaps=dict(sums[_GAPS]),
     )
 
 

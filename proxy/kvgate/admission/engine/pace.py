@@ -135,8 +135,9 @@ class Pace:
         # vLLM may let short prompts run beside a long one, so only long ones wait all of it out.
         is_long = seconds >= self._cost.long_seconds
         clocks = self._long_booked_until if is_long else self._booked_until
+        added = self._cost.added_seconds(seconds, self.num_sequences)
         for lower in range(rank, len(Priority)):
-            until = max(clocks[lower], now) + seconds / self.share(lower)
+            until = max(clocks[lower], now) + added / self.share(lower)
             clocks[lower] = min(until, now + seconds + MAX_REST_SECONDS)
 
     def started(self, run: Run) -> None:

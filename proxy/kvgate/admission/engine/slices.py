@@ -16,7 +16,7 @@ from kvgate.admission.ticket import Ticket
 
 # A slice is about this long, or this many idle steps. The engine decodes between two slices, so
 # shorter ones would cost the prompt more.
-SLICE_SECONDS = 0.12
+SLICE_SECONDS = 0.14
 SLICE_STEPS = 5
 # Each slice repeats all before it, so their number is bounded whatever the prompt's length.
 MAX_SLICES = 100

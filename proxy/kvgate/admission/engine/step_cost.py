@@ -1,6 +1,6 @@
 """What an engine's steps cost, learned from the gaps between tokens that vLLM reports.
 
-A step takes max(weights, a x new tokens) + b x context + c x attention pairs. The four factors
+A step takes max(weights, a x new tokens) + b x context + c x attention pairs. The factors
 start at those of an 8B model on an H100. A Kalman filter follows their logarithms, so they stay
 positive, and the first sample scales them all together to this engine's speed.
 """
@@ -12,9 +12,11 @@ import numpy as np
 
 from kvgate.admission.ticket import Ticket
 
-# Seconds to read the weights, and for each new token, context token and attention pair.
-_PRIOR = np.log([7.2e-3, 23.9e-6, 52e-9, 0.85e-9])
-_PRIOR_COVARIANCE = 1.2**2 + np.diag(np.square([0.4, 0.4, 0.8, 0.6]))
+# Seconds to read the weights, and for each new token, context token and attention pair. Then the
+# share of a decode step's spare arithmetic that each prompt gets: less if small batches pack them.
+_PRIOR = np.log([7.2e-3, 23.9e-6, 52e-9, 0.85e-9, 0.9])
+_SPEED = np.array([1.2, 1.2, 1.2, 1.2, 0])
+_PRIOR_COVARIANCE = np.outer(_SPEED, _SPEED) + np.diag(np.square([0.4, 0.4, 0.8, 0.6, 1.0]))
 MEMORY_SECONDS = 300.0
 # A prompt is counted when its prefill ends. So a sample runs on until it is this many times as
 # long as the prefill that is under way.
@@ -36,6 +38,7 @@ class _Sample:
     steps: float = 0.0
     sequence_steps: float = 0.0
     context_steps: float = 0.0
+    num_prompts: int = 0
     prefill_tokens: float = 0.0
     prefill_pairs: float = 0.0
 
@@ -66,8 +69,12 @@ class StepCost:
         products = max(self.idle_step_seconds, self._per_token * num_sequences)
         return products + self._per_context_token * context_tokens
 
+    def added_seconds(self, prefill_seconds: float, num_sequences: float) -> float:
+        """What one prompt's prefill adds to the steps."""
+        return prefill_seconds - self._free_seconds(prefill_seconds, num_sequences, 1)
+
     def prefill_seconds(self, begin: float, end: float) -> float:
-        """What computing this part of a prompt adds to the steps."""
+        """To compute this part of a prompt."""
         return (end - begin) * (self._per_token + self._per_pair * (begin + end) / 2)
 
     def prompt_seconds(self, ticket: Ticket, num_cached_tokens: int) -> float:
@@ -83,6 +90,7 @@ class StepCost:
 
     def computed(self, begin: float, end: float, count: int = 1) -> None:
         """This part of `count` prompts has been computed."""
+        self._sample.num_prompts += count
         self._sample.prefill_tokens += count * (end - begin)
         self._sample.prefill_pairs += count * (end - begin) * (begin + end) / 2
 
@@ -104,16 +112,22 @@ class StepCost:
             self._learn(sample)
             self._sample = _Sample()
 
+    def _free_seconds(self, prefill_seconds: float, num_sequences: float, steps: float) -> float:
+        """The part of a prefill that is computed while these steps read the weights anyway."""
+        spare = max(0.0, self.idle_step_seconds - self._per_token * num_sequences)
+        return min(self._spare_share * spare * steps, prefill_seconds / 2)
+
     def _learn(self, sample: _Sample) -> None:
-        weights, products = self.idle_step_seconds * sample.steps, 0.0
-        if self._per_token * sample.sequence_steps > weights:
-            weights, products = 0.0, self._per_token * sample.sequence_steps
+        num_sequences = sample.sequence_steps / sample.steps
+        decode = self.decode_seconds(num_sequences, 0) * sample.steps
         prefill = self._per_token * sample.prefill_tokens
         attention = self._per_pair * sample.prefill_pairs
         context = self._per_context_token * sample.context_steps
-        parts = np.array([weights, products + prefill, context, attention])
-        predicted = parts.sum()
-        shares = parts / predicted
+        free = self._free_seconds(prefill, num_sequences, min(sample.steps, sample.num_prompts))
+        predicted = decode + prefill + context + attention - free
+        weights = decode if decode <= self.idle_step_seconds * sample.steps else 0.0
+        parts = [weights - free, decode - weights + prefill, context, attention, -free]
+        shares = np.array(parts) / predicted
         faded = -math.expm1(-sample.seconds / MEMORY_SECONDS)
         self._covariance += faded * (_PRIOR_COVARIANCE - self._covariance)
         error = SAMPLE_ERROR + PREFILL_ERROR * (prefill + attention) / predicted
@@ -122,10 +136,12 @@ class StepCost:
         spread = self._covariance @ shares
         gain = spread / (shares @ spread + error**2 + (surprise / 2) ** 2)
         self._logs += gain * surprise
+        self._logs[-1] = min(0.0, self._logs[-1])  # a share
         self._covariance -= np.outer(gain, spread)
         self.num_samples += 1
         self._publish()
 
     def _publish(self) -> None:
         factors: list[float] = np.exp(self._logs).tolist()
-        self.idle_step_seconds, self._per_token, self._per_context_token, self._per_pair = factors
+        self.idle_step_seconds, self._per_token, self._per_context_token = factors[:3]
+        self._per_pair, self._spare_share = factors[3:]
