@@ -1,13 +1,16 @@
 """The core with a hand-driven clock."""
 
 import random
+from dataclasses import replace
 
 from kvgate.admission import (
     Admission,
     PoolSpec,
     QueueLimits,
+    Reading,
     Refuse,
     Request,
+    Slice,
     Start,
     TenantPolicy,
     Usage,
@@ -27,6 +30,8 @@ class Gate:
         self.now = 0.0
         self.started = {}
         self.refused = {}
+        self.slices = []
+        self._reading = Reading(None, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0)
         self._num_sent = 0
 
     def send(self, prompt, max_tokens=1, tenant="t", model="m", **options):
@@ -46,6 +51,8 @@ class Gate:
             for decision in decisions:
                 if isinstance(decision, Refuse):
                     self.refused[decision.request] = decision.refusal
+                if isinstance(decision, Slice):
+                    self.slices.append(decision)
                 if isinstance(decision, Start):
                     self.started[decision.request] = decision
                     if decision.request.stream:
@@ -68,6 +75,24 @@ class Gate:
     def observe(self, reading, pool="a"):
         self.core.observe(pool, reading, self.now)
         self.poll()
+
+    def decode(self, num_steps, step_seconds, pool="a", hits=0):
+        """Time passes, and vLLM reports so many steps of the requests that are running."""
+        running = next(each.num_running for each in self.status.pools if each.name == pool)
+        self.wait(num_steps * step_seconds)
+        last = self._reading
+        self._reading = replace(
+            last,
+            num_running=running,
+            generation_tokens_total=last.generation_tokens_total + running * num_steps,
+            gap_seconds_total=last.gap_seconds_total + running * num_steps * step_seconds,
+            prefix_hits_total=last.prefix_hits_total + hits,
+        )
+        self.observe(self._reading, pool)
+
+    def learn_steps(self, step_seconds, **options):
+        for _ in range(8):
+            self.decode(5, step_seconds, **options)
 
     def teach(self, output_tokens, count=30, **options):
         """Show it answers of this length, and that none of them has a next turn."""

@@ -118,9 +118,19 @@ def test_a_slot_is_kept_for_interactive_demand_under_a_sequence_cap():
 
 def test_an_interactive_request_does_not_wait_for_the_batch_prefill():
     gate = Gate(CHAT, BATCH, capacity=10**6)
-    gate.send(50_000, stream=False)
+    gate.send(10_000, stream=False)
     assert gate.send(100) not in gate.started
     assert gate.send(100, tenant="chat") in gate.started
+
+
+def test_short_prompts_may_pass_a_long_one_in_vllm_and_one_that_waits_for_it():
+    gate = Gate(BATCH, capacity=10**6)
+    gate.send(50_000, stream=False)
+    assert gate.send(50_000) not in gate.started
+    assert gate.send(100) in gate.started
+    assert gate.pool.prefill_tokens_per_second == 20_000
+    gate.send(10_000, stream=False)
+    assert gate.send(100) not in gate.started
 
 
 def paused_conversation(*tenants):

@@ -1,6 +1,7 @@
 """Over any order of events, each request has one outcome and the ledger returns to zero."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -12,10 +13,12 @@ from kvgate.admission import (
     Reading,
     Request,
     Sizing,
+    Slice,
     Start,
     TenantPolicy,
     Usage,
 )
+from kvgate.admission.engine import slices, step_cost
 from kvgate.outcome import Refusal
 from tests.admission.gate import text
 
@@ -25,19 +28,22 @@ MAX_CONCURRENT = 6
 
 
 class World:
-    def __init__(self, seed):
+    def __init__(self, seed, slices):
+        self.slices = slices
         self.rng = random.Random(seed)
         self.core = Admission(LIMITS, tenants=self.policies())
         self.now = 0.0
         self.pools, self.waiting, self.running, self.outcomes = set(), {}, {}, {}
         self.prompts = [text(name, 300) for name in range(3)]
         self.num_sent = 0
+        self.fed, self.in_slice = {}, {}  # requests that have had slices, and one in flight
         for pool in MODEL_OF:
             self.set_pool(pool)
 
     def policies(self):
         def policy(name, **limits):
             priority, weight = self.rng.choice(list(Priority)), self.rng.uniform(0.5, 3)
+            limits["max_token_gap_seconds"] = self.rng.choice([None, None, 0, 0.001, 0.2])
             return TenantPolicy(
                 name, priority, weight, 5, patient=self.rng.random() < 0.4, **limits
             )
@@ -78,6 +84,7 @@ class World:
             num_bytes=rng.randrange(900),
             max_wait_seconds=rng.choice([None, None, 0, 1]),
             pools=rng.choice([None, None, None, frozenset("ac")]),
+            exact_ids=rng.random() < 0.9,
         )
         request.shadow = request.tenant != "capped" and rng.random() < 0.05
         try:
@@ -93,6 +100,12 @@ class World:
                 self.core.first_output(request, self.now)
                 request.num_events += self.rng.randrange(30)
 
+    def answer_slices(self):
+        while self.in_slice:
+            request, size = self.in_slice.popitem()
+            usage = Usage(size, 1, self.rng.choice([None, 0, size // 2, size - 1]))
+            self.core.sliced(request, self.now, usage if self.rng.random() < 0.95 else None)
+
     def complete(self):
         if self.running:
             request = self.rng.choice(list(self.running))
@@ -105,9 +118,9 @@ class World:
         if live := [*self.waiting, *self.running]:
             request = self.rng.choice(live)
             charged = self.core.finish(request, self.now)
-            assert bool(charged.prompt_tokens) == (request in self.running)
-            self.waiting.pop(request, None)
-            self.running.pop(request, None)
+            assert charged.prompt_tokens or request not in self.running | self.fed
+            for each in self.waiting, self.running, self.fed, self.in_slice:
+                each.pop(request, None)
             self.end(request, "client_closed")
 
     def finish_again(self):
@@ -129,6 +142,14 @@ class World:
             values = [rng.random() ** 3, rng.randrange(9), rng.randrange(3)]
             values += [rng.randrange(10), rng.randrange(5000), rng.randrange(5000)]
             reading = Reading(*(value if rng.random() < 0.8 else None for value in values))
+            if rng.random() < 0.7:  # counters that rise, so that a step cost is learned
+                reading = replace(
+                    reading,
+                    generation_tokens_total=300 * self.now,
+                    gap_seconds_total=4 * self.now + rng.random() / 10,
+                    first_tokens_total=self.now,
+                    prefix_hits_total=1000 * self.now,
+                )
             self.core.observe(pool, reading, self.now)
 
     def change_fleet(self):
@@ -150,9 +171,16 @@ class World:
     def poll(self):
         for decision in self.core.poll(self.now):
             request = decision.request
+            assert request not in self.in_slice
+            if isinstance(decision, Slice):
+                assert request in self.waiting
+                assert self.fed.get(request, 0) < decision.num_tokens < request.num_prompt_tokens
+                self.fed[request] = self.in_slice[request] = decision.num_tokens
+                continue
             del self.waiting[request]
+            self.fed.pop(request, None)
             if isinstance(decision, Start):
-                assert decision.pool in self.pools
+                assert decision.pool in self.pools or self.slices
                 assert decision.pool in (request.pools or MODEL_OF)
                 assert MODEL_OF[decision.pool] == request.model
                 self.running[request] = decision.pool
@@ -162,25 +190,38 @@ class World:
     def check(self):
         models = self.core.status(self.now)
         tenants = [tenant for model in models for tenant in model.tenants]
-        assert sum(tenant.num_waiting for tenant in tenants) == len(self.waiting)
-        assert sum(tenant.num_running for tenant in tenants) == len(self.running)
+        schedulers = self.core._schedulers.values()
+        queued = {
+            r: at
+            for r, at in self.waiting.items()
+            if any(r in s.waiting.tickets for s in schedulers)
+        }
+        num_fed = len(self.waiting) - len(queued)
+        assert num_fed >= len(self.fed)
+        assert self.slices or not num_fed
+        assert sum(tenant.num_waiting for tenant in tenants) == len(queued)
+        assert sum(tenant.num_running for tenant in tenants) == len(self.running) + num_fed
         assert all(pool.reserved_tokens >= 0 for model in models for pool in model.pools)
-        assert all(self.now - since < 5.001 for since in self.waiting.values())
+        assert all(self.now - since < 5.001 for since in queued.values())
         assert sum(r.num_sequences for r in self.running if r.tenant == "capped") <= MAX_CONCURRENT
         assert all(pool.foreign_tokens >= 0 for model in models for pool in model.pools)
         assert (self.core.next_poll_at is not None) == bool(self.waiting)
         for model in "mn":
-            queue = [request for request in self.waiting if request.model == model]
+            queue = [request for request in queued if request.model == model]
             assert len(queue) <= LIMITS.max_requests
             assert sum(request.num_bytes for request in queue) <= LIMITS.max_bytes
 
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("seed", range(30))
-def test_each_request_has_one_outcome_and_the_ledger_returns_to_zero(seed):
-    world = World(seed)
+def test_each_request_has_one_outcome_and_the_ledger_returns_to_zero(seed, monkeypatch):
+    world = World(seed, slices=seed % 2)
+    monkeypatch.setattr(step_cost, "LONG_SECONDS", 0.002 if world.slices else 1000)
+    monkeypatch.setattr(step_cost, "LONG_STEPS", 0)
+    for name, value in ("SLICE_SECONDS", 0.002), ("SLICE_STEPS", 0), ("PAUSE_SECONDS", 0.5):
+        monkeypatch.setattr(slices, name, value)
     events = [world.arrive] * 6 + [world.complete] * 3 + [world.progress, world.cancel, world.fail]
-    events += [world.finish_again, world.scrape, world.change_fleet]
+    events += [world.finish_again, world.scrape, world.change_fleet, world.answer_slices]
     for _ in range(500):
         world.now += world.rng.choice([0, 0, 0.01, 0.2])
         world.rng.choice(events)()
@@ -189,6 +230,7 @@ def test_each_request_has_one_outcome_and_the_ledger_returns_to_zero(seed):
     while world.waiting or world.running:
         world.now += 0.3
         world.complete()
+        world.answer_slices()
         world.poll()
     assert len(world.outcomes) == world.num_sent
     assert "ok" in world.outcomes.values()

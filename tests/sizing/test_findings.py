@@ -99,7 +99,7 @@ def test_history_adds_up_the_engines_and_skips_what_it_cannot_read():
         'vllm:spec_decode_num_accepted_tokens_total{engine="0"} 8',
     ]
     history = read_history("\n".join(lines).encode(), window=900)
-    assert history == History(Lengths(200, p50=100, p99=500, longest=900), None, 40, 8)
+    assert history == History(Lengths(200, p50=100, p99=500, longest=900), None, {}, 40, 8)
 
 
 def test_requests_that_wait_for_a_lora_slot_are_no_sign_of_a_cap():

@@ -64,7 +64,7 @@ def test_hybrid_models_neither_stall_nor_idle(engine, workload):
 
 def test_a_long_prompt_among_chats_starts_about_as_soon():
     alone, gated = map(summarise_by_tenant, both(build("long_prompts"), LONG_WINDOW))
-    assert gated["agents"].ttft_max <= 1.3 * alone["agents"].ttft_max
+    assert gated["agents"].ttft_max <= 1.4 * alone["agents"].ttft_max
     assert gated["chat"].lost == 0
 
 

@@ -185,8 +185,8 @@ class Slicer:
         """0 if what is left is no more than a slice."""
         size = self._block_size
         reach = self._cost.reach(feed.fed_tokens, feed.slice_seconds)
-        end = max(int(reach) // size, feed.fed_tokens // size + 1) * size
-        return end if max(reach, end + 1) < feed.run.ticket.num_prompt_tokens else 0
+        end = math.ceil(reach / size) * size
+        return end if end + 1 < feed.run.ticket.num_prompt_tokens else 0
 
     def _kept(self, now: float) -> float:
         return math.exp((self._rates_at - now) / ARRIVAL_MEMORY_SECONDS)
