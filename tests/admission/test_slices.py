@@ -95,6 +95,7 @@ def test_a_question_on_the_same_document_waits_for_the_slices_or_takes_them_over
     first, second = send_long(gate), send_long(gate, LONG + text("question", 50))
     answer_slice(gate, 0)
     assert second not in gate.started
+    assert gate.send(500) in gate.started
     if leaves:
         gate.core.finish(first, gate.now)
         gate.wait(0.5)

@@ -18,7 +18,9 @@ def cache_figures(reply):
     """From every usage in a reply or a stream."""
     texts = [line[6:] for line in reply.splitlines() if line.startswith("data: {")] or [reply]
     holders = [(e := json.loads(text)).get("response") or e.get("message") or e for text in texts]
-    return [[each["usage"].get(name) for name in CACHE_FIELDS] for each in holders if each.get("usage")]
+    return [
+        [each["usage"].get(name) for name in CACHE_FIELDS] for each in holders if each.get("usage")
+    ]
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -39,9 +41,14 @@ def test_after_slices_the_usage_is_that_of_a_prompt_sent_whole(vllm, api, stream
         fields = {"model": vllm.model, "priority": 1, "request_id": uuid.uuid4().hex}
         piece = slice_body(demand, memoryview(ids[:end].tobytes()), cache_salt=None, **fields)
         usage = json.loads(vllm.call(Api.COMPLETIONS, json.loads(piece))[1])["usage"]
-        assert (usage["prompt_tokens"], usage["prompt_tokens_details"]["cached_tokens"]) == (end, hit)
+        assert (usage["prompt_tokens"], usage["prompt_tokens_details"]["cached_tokens"]) == (
+            end,
+            hit,
+        )
     sliced = vllm.call(api, body)[1].encode()
-    limited = StreamReader(demand, 0).feed(sliced) if stream else with_limited_cached(api, sliced, 0)
+    limited = (
+        StreamReader(demand, 0).feed(sliced) if stream else with_limited_cached(api, sliced, 0)
+    )
     assert cache_figures(limited.decode()) == cache_figures(whole) != cache_figures(sliced.decode())
 
 

@@ -168,6 +168,8 @@ def draw_case(seed: int) -> Case:
         old_labels=rng.random() < 0.2,
     )
     traffic = habit(_Clients(rng, engine, lengths))
+    threshold = rng.choice([0, 0, 0, 1024])
+    setup = replace(setup, engine=replace(engine, long_prefill_token_threshold=threshold))
     traits = {
         f"{habit.__name__.replace('_', ' ')} ({len(traffic)})": True,
         lengths: True,
@@ -178,6 +180,7 @@ def draw_case(seed: int) -> Case:
         f"{engine.max_num_seqs} sequences": True,
         "no prefix cache": not engine.prefix_caching,
         "speculative": engine.num_speculative_tokens > 0,
+        "prefill threshold": threshold > 0,
         "old labels": setup.old_labels,
     }
     return Case("; ".join(trait for trait, holds in traits.items() if holds), setup, traffic)

@@ -90,6 +90,7 @@ class Selection:
     verdicts: list[tuple[EngineState, Limit, float]] = field(default_factory=list)
     at_own_limit: dict[TenantQueue, None] = field(default_factory=dict)
     awaiting_home: list[Ticket] = field(default_factory=list)
+    awaiting_prefix: list[Ticket] = field(default_factory=list)
     _by_floor: Ticket | None = None
     _blockers: dict[EngineState, Blocker] = field(default_factory=dict)
     _least_full: dict[frozenset[str] | None, list[EngineState]] = field(default_factory=dict)
@@ -111,6 +112,11 @@ class Selection:
             return None
         matches = self.look_up(ticket).matches
         engines, home = self.preferred(ticket)
+        # That ends sooner than computing the prefix again would, here or on another engine.
+        if engines and engines[0].compute.awaits_prefix(ticket, matches[engines[0]].cached_tokens):
+            self.limit = Limit.PREFILL if self.limit is Limit.NOTHING else self.limit
+            self.awaiting_prefix.append(ticket)
+            return None
         if home and not aged:
             self.awaiting_home.append(ticket)
             since = self.now if ticket.awaits_home_since is None else ticket.awaits_home_since

@@ -41,6 +41,7 @@ class Ticket:
     queued_work: int = 0  # as entered in its queue's backlog
     seat: Seat | None = None  # kept for it since its conversation's last turn
     awaits_home_since: float | None = None  # its home is the one engine with its prefix
+    has_awaited_prefix: bool = False  # while another request was computing it
     prefix_hashes: list[int] | None = None  # computed only for a large fleet
 
     @property

@@ -75,3 +75,9 @@ def test_a_target_out_of_reach_leaves_the_engine_working():
     )
     assert best.token_gap_p95 <= 0.04 < free.token_gap_p50
     assert best.good_tokens >= 0.4 * free.good_tokens
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_with_the_threshold_a_shared_document_is_still_computed_once(stream):
+    engine = EngineConfig(long_prefill_token_threshold=256)
+    assert run("documents", engine, stream=stream)["batch"].cached_share > 0.85

@@ -6,14 +6,15 @@ from kvgate.admission.engine.correction import Correction
 from kvgate.admission.engine.pace import Pace
 from kvgate.admission.engine.prefill_window import PrefillWindow
 from kvgate.admission.engine.run import Run
-from kvgate.admission.engine.slices import Feed, Slicer
+from kvgate.admission.engine.slices import Slicer
 from kvgate.admission.engine.speed import PrefillClock, StepClock
 from kvgate.admission.engine.step_cost import Interval, StepCost
-from kvgate.admission.messages import Limit, PoolSpec, Priority, Reading, Usage
+from kvgate.admission.messages import TOKEN_BYTES, Limit, PoolSpec, Priority, Reading, Usage
 from kvgate.admission.ticket import Ticket
 
 FIRST_SAMPLES = 10  # of the step cost, which are wanted soon
 CLASH_STEPS = 4
+SHARED_STEPS = 4  # a prefix that takes this many idle steps to compute is worth waiting for
 
 
 class Compute:
@@ -25,6 +26,7 @@ class Compute:
         self.pace = Pace(self.cost)
         self.slicer = Slicer(self.cost, self.pace, spec)
         self.num_deferred = 0  # in vLLM's queue, for a LoRA slot or the like
+        self._leaders: dict[Run, None] = {}  # large prompts that are not computed yet
         self._decoding = 0, 0.0  # sequences and their context, at the last scrape
 
     def wants_readings(self, now: float) -> bool:
@@ -41,10 +43,30 @@ class Compute:
         is_long = self.is_long(ticket, cached)
         if is_long and self.slicer.is_feeding(ticket.rank):
             return Limit.PREFILL, math.inf
-        if excess := self._excess_prefill(ticket, now, is_long=is_long, half_full=half_full):
+        excess = self._excess_prefill(ticket, now, is_long=is_long, half_full=half_full)
+        # Others have filled the window while this one waited for its prefix, and it adds little.
+        is_tiny = self.cost.prompt_seconds(ticket, cached) < self.cost.idle_step_seconds
+        if excess and not (ticket.has_awaited_prefix and is_tiny):
             return Limit.PREFILL, now + excess
         ready_at = self.pace.ready_at(ticket, rank, is_long=is_long)
         return (Limit.PACE, ready_at) if ready_at > now else (Limit.NOTHING, now)
+
+    def awaits_prefix(self, ticket: Ticket, num_cached_tokens: int) -> bool:
+        """Whether much of the hit that it expects is still being computed for another request.
+
+        Sent now, it would compute that again: beside slices always, and beside a whole prompt
+        under --long-prefill-token-threshold.
+        """
+        request, seconds = ticket.request, SHARED_STEPS * self.cost.idle_step_seconds
+        for run in self._leaders if num_cached_tokens else ():
+            other, end = run.ticket.request, int(self.cost.reach(run.known_tokens, seconds))
+            has_visible_end = other.stream or self.slicer.hits_total is not None
+            if has_visible_end and end <= min(num_cached_tokens, other.num_prompt_tokens):
+                prefix = memoryview(other.prompts[0])[: end * TOKEN_BYTES]
+                shares_cache = other.cache_namespace == request.cache_namespace
+                if shares_cache and request.prompts[0].startswith(prefix):
+                    return True
+        return False
 
     def awaits_long(self, ticket: Ticket, num_cached_tokens: int) -> bool:
         """Whether a request that waits for prefill or pace is a long one behind another."""
@@ -67,28 +89,26 @@ class Compute:
     def start(self, run: Run, now: float, *, is_backlogged: bool) -> None:
         ticket, slicer = run.ticket, self.slicer
         seconds = self.cost.prompt_seconds(ticket, ticket.num_cached_tokens)
-        leader = slicer.leader_of(ticket) if slicer.feeds and not ticket.request.shadow else None
-        if is_long := seconds >= self.cost.long_seconds:
+        run.known_tokens = ticket.num_cached_tokens
+        if seconds >= self.cost.long_seconds:
             run.is_sliced = slicer.pays(ticket, seconds, now, is_backlogged=is_backlogged)
-        run.is_sliced |= leader is not None
-        if not is_long:
+        else:
             slicer.started_short(ticket.rank, now)
+        if seconds >= SHARED_STEPS * self.cost.idle_step_seconds and len(run.leaves) == 1:
+            self._leaders[run] = None
         if run.is_sliced:
-            slicer.open(run, leader, now)
+            slicer.open(run, now)
             self.prefill.count_sliced(run, 1)
             self.pace.started(run)
         else:
             self._send(run, seconds, now)
 
-    def end_feed(self, feed: Feed, now: float) -> None:
+    def end_feed(self, run: Run, now: float) -> None:
         """The request itself goes to vLLM."""
-        run = feed.run
-        self.slicer.close(run, was_sent=True)
-        self.prefill.count_sliced(run, -1)
+        self._close_feed(run)
         self.pace.stopped(run)
-        run.is_sliced, run.max_cached_tokens = False, feed.num_cached_tokens
-        run.fed_tokens = feed.fed_tokens
-        self._send(run, self.cost.prompt_seconds(run.ticket, feed.fed_tokens), now)
+        run.is_sliced = False
+        self._send(run, self.cost.prompt_seconds(run.ticket, run.known_tokens), now)
 
     def sliced(self, run: Run, usage: Usage | None, now: float) -> None:
         if (feed := self.slicer.feeds.get(run)) and feed.sent_tokens:
@@ -98,12 +118,13 @@ class Compute:
     def first_output(self, run: Run, now: float) -> None:
         self.prefill.done(run, now)
         self.pace.first_output(run)
+        self._leaders.pop(run, None)
 
     def stopping(self, run: Run, usage: Usage | None, now: float) -> None:
         self.pace.stopped(run)
+        self._leaders.pop(run, None)
         if run.is_sliced:
-            self.slicer.close(run, was_sent=False)
-            self.prefill.count_sliced(run, -1)
+            self._close_feed(run)
         elif usage and run.max_cached_tokens is not None:
             self.slicer.check_hit(run, usage, now)
 
@@ -124,6 +145,7 @@ class Compute:
         if (prompts := last.increase("prompt_tokens_total", reading, now)) is not None:
             for run in self.prefill.counted(prompts, now, seconds):
                 run.first_step = self.steps.steps(now) - (steps or 0) / 2
+                self._leaders.pop(run, None)
         num_waiting, deferred = reading.num_waiting or 0, reading.num_deferred
         # An older vLLM does not say why requests wait.
         deferred = self.prefill.num_overtaken() if deferred is None else deferred
@@ -169,6 +191,10 @@ class Compute:
             return None
         context = context_before + late * (context - context_before)
         return Interval(gap_seconds / mean, tokens / mean, mean, context)
+
+    def _close_feed(self, run: Run) -> None:
+        del self.slicer.feeds[run]
+        self.prefill.count_sliced(run, -1)
 
     def _send(self, run: Run, seconds: float, now: float) -> None:
         run.first_step = self.steps.steps(now)

@@ -25,5 +25,5 @@ class Run:
     curve: Curve | None = None
     seated_tenant: str | None = None  # its tenant, if it is likely to leave a seat
     is_sliced: bool = False  # its prompt is being fed, and the request itself has not been sent
-    fed_tokens: int = 0  # the prefix that slices have left in the cache
-    max_cached_tokens: int | None = None  # what was cached before them
+    known_tokens: int = 0  # of its prompt: cached when it began, or by its slices since
+    max_cached_tokens: int | None = None  # what was cached before, once a slice has computed more

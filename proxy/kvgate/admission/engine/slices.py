@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from kvgate.admission.engine.pace import Pace
 from kvgate.admission.engine.run import Run
 from kvgate.admission.engine.step_cost import StepCost
-from kvgate.admission.messages import TOKEN_BYTES, PoolSpec, Priority, Usage
+from kvgate.admission.messages import PoolSpec, Priority, Usage
 from kvgate.admission.ticket import Ticket
 
 # A slice is about this long, or this many idle steps. The engine decodes between two slices, so
@@ -32,15 +32,12 @@ LONGER_FOR_EQUALS = 2.0
 @dataclass(eq=False, slots=True)
 class Feed:
     run: Run
-    fed_tokens: int  # the prefix that is cached by now
     slice_seconds: float
     due_at: float  # when its next slice goes, even if shorter prompts have taken all the pace
     first_hits_total: float  # vLLM's counter, when it began
     sent_tokens: int = 0  # the prefix that vLLM is computing, if any
     sent_at: float = 0.0
     promised_hit_tokens: int = 0  # over its slices so far
-    num_cached_tokens: int | None = None  # before its slices, once one has computed something
-    leader: "Feed | None" = None  # is feeding a prefix that this prompt shares
     has_failed: bool = False
 
 
@@ -79,17 +76,6 @@ class Slicer:
         )
         return bool(has_equals) and seconds >= LONGER_FOR_EQUALS * self._cost.long_seconds
 
-    def leader_of(self, ticket: Ticket) -> Feed | None:
-        """The feed that has yet to compute much of what this request expects to find cached."""
-        prompt, namespace = ticket.request.prompts[0], ticket.request.cache_namespace
-        for feed in self.feeds.values():
-            if (end := self._next_end(feed)) and end <= ticket.num_cached_tokens:
-                other = feed.run.ticket.request
-                prefix = memoryview(other.prompts[0])[: end * TOKEN_BYTES]
-                if other.cache_namespace == namespace and prompt.startswith(prefix):
-                    return feed
-        return None
-
     def age_seconds(self, now: float) -> float:
         """Of the slice that is in the engine."""
         return max(
@@ -100,26 +86,16 @@ class Slicer:
         """Whether a prompt of this class or a higher one is being fed."""
         return any(run.ticket.rank <= rank for run in self.feeds)
 
-    def open(self, run: Run, leader: Feed | None, now: float) -> None:
+    def open(self, run: Run, now: float) -> None:
         ticket, cost = run.ticket, self._cost
         whole_seconds = cost.prefill_seconds(0, ticket.num_prompt_tokens)
         usual = max(SLICE_SECONDS, SLICE_STEPS * cost.idle_step_seconds)
         seconds = max(usual, whole_seconds / MAX_SLICES)
-        feed = Feed(run, ticket.num_cached_tokens, seconds, now, self.hits_total or 0.0)
-        feed.leader, self.feeds[run] = leader, feed
-
-    def close(self, run: Run, *, was_sent: bool) -> Feed:
-        feed = self.feeds.pop(run)
-        for other in self.feeds.values():
-            if other.leader is feed:
-                other.leader = None
-                if not was_sent:
-                    other.fed_tokens = min(other.fed_tokens, feed.fed_tokens)
-        return feed
+        self.feeds[run] = Feed(run, seconds, now, self.hits_total or 0.0)
 
     def is_over(self, feed: Feed, now: float, *, is_backlogged: bool) -> bool:
         """Whether it is time for the real request."""
-        if feed.sent_tokens or feed.leader:
+        if feed.sent_tokens:
             return False
         ticket = feed.run.ticket
         seconds = self._cost.prompt_seconds(ticket, ticket.num_cached_tokens)
@@ -139,8 +115,7 @@ class Slicer:
         """One slice is in the engine at a time, and the highest class has it."""
         if any(feed.sent_tokens for feed in self.feeds.values()):
             return None
-        feeds = (feed for feed in self.feeds.values() if not feed.leader)
-        return min(feeds, key=lambda feed: feed.run.ticket.rank, default=None)
+        return min(self.feeds.values(), key=lambda feed: feed.run.ticket.rank, default=None)
 
     def cut(self, feed: Feed, now: float) -> int:
         """Gives the length of its next slice.
@@ -149,7 +124,7 @@ class Slicer:
         for the block before that token. So a slice ends one token after a block.
         """
         rank, feed.sent_tokens = feed.run.ticket.rank, self._next_end(feed)
-        seconds = self._cost.prefill_seconds(feed.fed_tokens, feed.sent_tokens)
+        seconds = self._cost.prefill_seconds(feed.run.known_tokens, feed.sent_tokens)
         self._pace.book(rank, seconds, now)
         feed.sent_at = now
         feed.due_at = now + 2 * seconds / self._pace.share(rank)
@@ -157,7 +132,7 @@ class Slicer:
 
     def sliced(self, feed: Feed, usage: Usage | None, now: float) -> None:
         """A slice has come back. Without `usage` it has failed."""
-        begin, end, feed.sent_tokens = feed.fed_tokens, feed.sent_tokens, 0
+        begin, end, feed.sent_tokens = feed.run.known_tokens, feed.sent_tokens, 0
         if usage is None:
             feed.has_failed, self._paused_until = True, now + PAUSE_SECONDS
             return
@@ -166,25 +141,25 @@ class Slicer:
         # vLLM reports a request's hit only if it is set to. Its counter lags by a reading or two.
         counted = (self.hits_total or 0.0) - feed.first_hits_total
         missed = counted < (feed.promised_hit_tokens - 4 * begin) / 2
-        if feed.num_cached_tokens is not None:
+        if feed.run.max_cached_tokens is not None:
             feed.promised_hit_tokens += begin
             if usage.cached_tokens is not None:
                 missed = hit < begin - MISSED_BLOCKS * self._block_size
             if missed:
                 feed.has_failed, self._paused_until = True, now + PAUSE_SECONDS
         elif hit < end:
-            feed.num_cached_tokens = hit
-        feed.fed_tokens = end
+            feed.run.max_cached_tokens = hit
+        feed.run.known_tokens = end
 
     def check_hit(self, run: Run, usage: Usage, now: float) -> None:
         """If the real request did not find its slices, our token ids were not vLLM's."""
-        if usage.cached_tokens is not None and 2 * usage.cached_tokens < run.fed_tokens:
+        if usage.cached_tokens is not None and 2 * usage.cached_tokens < run.known_tokens:
             self._paused_until = now + PAUSE_SECONDS
 
     def _next_end(self, feed: Feed) -> int:
         """0 if what is left is no more than a slice."""
         size = self._block_size
-        reach = self._cost.reach(feed.fed_tokens, feed.slice_seconds)
+        reach = self._cost.reach(feed.run.known_tokens, feed.slice_seconds)
         end = math.ceil(reach / size) * size
         return end if end + 1 < feed.run.ticket.num_prompt_tokens else 0
 

@@ -117,7 +117,7 @@ class PrefillClock:
         self._unassigned_tokens -= num_prompt_tokens
 
     def sent(self, run: Run, now: float, step_seconds: float, *, is_long: bool) -> None:
-        num_uncached_tokens = run.ticket.num_prompt_tokens - _known_tokens(run)
+        num_uncached_tokens = run.ticket.num_prompt_tokens - run.known_tokens
         if not self._pending:
             self._done_position, self._done_at = self._position, now
             self._least_credible_rate = 0.0
@@ -142,7 +142,7 @@ class PrefillClock:
         self._unassigned_tokens -= _counted_tokens(run)
         self.num_begun += run.ticket.request.num_sequences
         count, passed_long = len(run.ticket.request.prompts), False
-        self._cost.computed(_known_tokens(run) / count, run.ticket.num_prompt_tokens / count, count)
+        self._cost.computed(run.known_tokens / count, run.ticket.num_prompt_tokens / count, count)
         for earlier, its in self._pending.items():
             if its.position >= sent.position:
                 break
@@ -207,10 +207,6 @@ class PrefillClock:
 
 def _own_tokens(run: Run) -> int:
     return round(run.own_prompt_tokens * run.ticket.request.num_sequences)
-
-
-def _known_tokens(run: Run) -> int:
-    return run.fed_tokens or run.ticket.num_cached_tokens
 
 
 def _counted_tokens(run: Run) -> int:

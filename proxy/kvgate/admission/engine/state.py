@@ -122,8 +122,8 @@ class EngineState:
         slicer, due = self.compute.slicer, list[Start | Slice]()
         for feed in list(slicer.feeds.values()):
             if slicer.is_over(feed, now, is_backlogged=is_backlogged):
-                self.compute.end_feed(feed, now)
-                ticket, most = feed.run.ticket, feed.num_cached_tokens
+                self.compute.end_feed(feed.run, now)
+                ticket, most = feed.run.ticket, feed.run.max_cached_tokens
                 cached = ticket.num_cached_tokens
                 due.append(Start(ticket.request, self.name, cached, max_cached_tokens=most))
         if (first := slicer.next_in_turn()) and now >= slicer.ready_at(first):
