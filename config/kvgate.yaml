@@ -32,6 +32,7 @@ tenants:
   support:  # people are waiting, so it starts first or is refused within 4 s
     api_keys: [sk-example-support]
     priority: interactive
+    #max_token_gap_ms: 30  # the mean time between its streams' tokens; about 50 if not set
     requests_per_minute: 600
     tokens_per_minute: 200_000
 

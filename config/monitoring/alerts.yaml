@@ -67,6 +67,14 @@ groups:
           summary: 'The queue for {{ $labels.model }} is about {{ printf "%.0f" $value }} s long.'
           description: The status page says what limits admission. Add a replica, or give bulk work a batch tenant.
 
+      - alert: KvgateTokenGapUnreachable
+        expr: avg_over_time(kvgate_token_gap_unreachable[5m]) > 0.5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.upstream }} cannot give streams the gap between tokens that a tenant asks for."
+          description: Chasing it costs throughput. Raise max_token_gap_ms, or add a replica.
+
       - alert: KvgateStaleReadings
         expr: kvgate_upstream_scrape_age_seconds > 30 and kvgate_upstream_up == 1
         for: 2m

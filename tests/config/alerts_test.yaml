@@ -86,6 +86,17 @@ tests:
         exp_samples:
           - {labels: '{alertname="KvgateLongQueue", model="long"}', value: 1}
 
+  - name: a gap that is mostly out of reach is reported, and a passing miss is not
+    interval: 1m
+    input_series:
+      - {series: 'kvgate_token_gap_unreachable{upstream="slow"}', values: 1x6 0 1x8}
+      - {series: 'kvgate_token_gap_unreachable{upstream="fine"}', values: 0x11 1x3}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 15m
+        exp_samples:
+          - {labels: '{alertname="KvgateTokenGapUnreachable", upstream="slow"}', value: 1}
+
   - name: readings are stale only for a replica in use
     interval: 1m
     input_series:

@@ -41,3 +41,21 @@ def test_tenants_are_summed_apart():
 def test_no_results_give_no_latencies():
     summary = summarise([])
     assert (summary.sent, summary.seconds, summary.ttft_p50) == (0, 0, None)
+
+
+def stream(gap_seconds, ttft=1.0):
+    """Eleven tokens, so ten gaps."""
+    ended = ttft + 10 * gap_seconds
+    tokens = {"prompt_tokens": 78, "output_tokens": 11}
+    return Result("chat", 0.0, Status.OK, ttft, gap_seconds, ended, **tokens)
+
+
+def test_smooth_goodput_counts_good_streams_with_a_small_mean_gap():
+    summary = summarise([stream(0.049), stream(0.051), stream(0.02, ttft=6)])
+    assert (summary.good_tokens, summary.smooth_tokens) == (200, 100)
+    assert (summary.token_gap_p50, summary.token_gap_p95) == (0.049, 0.051)
+
+
+def test_plain_replies_have_no_gap_rather_than_a_perfect_one():
+    summary = summarise([served(1.0)])
+    assert (summary.token_gap_p50, summary.smooth_tokens) == (None, None)

@@ -10,8 +10,9 @@ holds room on one engine as a `Run`, and is released once. Each decision is one 
    tenant's request with a cached prefix, then its oldest. `fair_share` keeps the accounts.
 2. Place (`engine/group`, `selection`). The engine with the request's prefix is tried first, then
    the least full.
-3. Check (`engine/state`). The engine needs a free sequence slot, little prefill ahead, and room in
-   its cache until the request is likely to end.
+3. Check (`engine/state`). The engine needs a free sequence slot, little prefill ahead, time to
+   spare between protected streams' tokens, and room in its cache until the request is likely to
+   end.
 
 A selection only reads. The scheduler then applies what it found.
 
@@ -20,6 +21,10 @@ mirrors the prefix cache. The `footprint` turns those tokens into room, which di
 with sliding windows or recurrent state. The `correction` is whatever vLLM's gauge still shows more,
 or less. *Room* is always measured in tokens of the engine's capacity, so room / capacity is the
 share of its blocks.
+
+An engine's time belongs to `compute`. Its `step_cost` learns what a step takes, `pace` meters
+prefill by that, and `slices` feeds a long prompt in parts. A sliced request holds its room from the
+first `Slice` on, and gets its `Start` after the last.
 
 When a queue is longer than its tenant will wait, `wait_estimate` refuses newcomers at once. A
 patient tenant's are let in, and `patience` lets fresh requests pass the late ones.

@@ -28,7 +28,7 @@ MIN_PREFILL_SHARE = 0.1  # of the time, so that no queue stands still
 BURST_GAPS = 4.0
 BURST_STEPS = 24.0
 MAX_REST_SECONDS = 2.0  # after a prompt; the streams that it slowed have mostly ended by then
-# Time that streams have lost against the aim is made up at this rate, and forgiven beyond a bound.
+# Time that streams have lost or gained against the aim is evened out at this rate, up to a bound.
 CATCH_UP_SECONDS = 1.0
 MAX_LAG_SECONDS = 0.6
 
@@ -117,8 +117,8 @@ class Pace:
         loads = self._seen_by(rank)
         share = 1 - self._decode_seconds(loads) / (AIM * self.gap_seconds)
         blame = sum(load.context_tokens for load in loads) / max(1.0, self.context_tokens)
-        share -= blame * max(0.0, self._lag_seconds) / CATCH_UP_SECONDS
-        return max(MIN_PREFILL_SHARE, share)
+        share -= blame * self._lag_seconds / CATCH_UP_SECONDS
+        return min(1.0, max(MIN_PREFILL_SHARE, share))
 
     def observe(self, interval: Interval | None) -> None:
         """The measured gaps make up for what the cost model has wrong."""
