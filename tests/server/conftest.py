@@ -4,7 +4,9 @@ from contextlib import AsyncExitStack
 import pytest
 
 from kvgate.admission import core
-from kvgate.server import fleet, leases, reload, watchdog
+from kvgate.fleet import leases, replicas
+from kvgate.gateway import watchdog
+from kvgate.server import reload
 from kvgate.telemetry import request_log
 from kvgate.upstream import replica
 from tests.support.gate import Gate, settings_for
@@ -16,7 +18,7 @@ def _quick_clocks(monkeypatch):
     for module, name, seconds in (
         (core, "BUSY_SCRAPE_SECONDS", 0.02),
         (core, "CALM_SCRAPE_SECONDS", 0.02),
-        (fleet, "DNS_SECONDS", 0.05),
+        (replicas, "DNS_SECONDS", 0.05),
         (leases, "LEASE_SECONDS", 0.02),
         (reload, "POLL_SECONDS", 0.02),
         (replica, "RETRY_SECONDS", 0.02),

@@ -133,7 +133,7 @@ async def test_a_dropped_connection_is_tried_once_more_on_a_lone_replica(gate, v
 
 
 async def test_a_replica_that_does_not_count_is_passed_over(start_gate, pair, monkeypatch):
-    monkeypatch.setattr("kvgate.server.counters.FIRST_TRY_SECONDS", 0.5)
+    monkeypatch.setattr("kvgate.fleet.tokenizers.FIRST_TRY_SECONDS", 0.5)
     gate = await start_gate(*pair)
     pair[0].tokenizes_up_to_bytes = 0
     for _ in range(2):

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from kvgate.server.replies import retry_headers
+from kvgate.gateway.replies import retry_headers
 from tests.support import behaviours as do
 from tests.support.gate import words
 from tests.support.waiting import until

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from kvgate.api import Api
-from kvgate.server import identity
+from kvgate.gateway import identity
 from tests.support import behaviours as do
 from tests.support.gate import chat_body, words
 from tests.support.waiting import until

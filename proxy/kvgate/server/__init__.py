@@ -1,4 +1,4 @@
-"""The proxy itself: the request path, the fleet behind it, and the process's life."""
+"""The process: its ports, its reloads and its life. It puts the gateway and the fleet together."""
 
 from kvgate.server.listener import StartupError
 from kvgate.server.proxy import Proxy

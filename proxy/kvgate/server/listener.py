@@ -9,7 +9,7 @@ from typing import Any
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from kvgate.server.replies import retry_headers
+from kvgate.gateway.replies import retry_headers
 from kvgate.telemetry import Metrics
 from kvgate.telemetry.page import status_page
 from kvgate.telemetry.status import Status

@@ -12,15 +12,15 @@ from typing import Any, Self
 from aiohttp import web
 
 from kvgate.admission import Admission
-from kvgate.server.config import Config
-from kvgate.server.dispatcher import Dispatcher
-from kvgate.server.exchange import Awaiting
-from kvgate.server.fleet import Fleet
-from kvgate.server.gateway import Gateway, shutting_down
-from kvgate.server.leases import renew_leases
+from kvgate.fleet.booking import Bookings
+from kvgate.fleet.leases import renew_leases
+from kvgate.fleet.replicas import Fleet
+from kvgate.gateway.config import Config
+from kvgate.gateway.exchange import Awaiting
+from kvgate.gateway.path import Gateway, shutting_down
+from kvgate.gateway.watchdog import Watchdog
 from kvgate.server.listener import admin_app, listen, main_server, probe_reply
 from kvgate.server.views import model_views, tenant_views, upstream_views
-from kvgate.server.watchdog import Watchdog
 from kvgate.settings import Settings, SettingsError
 from kvgate.telemetry import Metrics, RequestLog
 from kvgate.telemetry.request_log import write_stdout
@@ -48,17 +48,16 @@ class Proxy:
         self._session = open_session(settings.timeouts.connect_seconds)
         self._store = Store(settings.store) if settings.store else None
         self._quotas = Quotas(self._store)
-        self._dispatcher = Dispatcher(Admission())
+        self._bookings = Bookings(Admission(), self._quotas)
         self._request_log = RequestLog(write_log)
         self.metrics = Metrics(
             partial(self.status, with_tenants=False), lambda: self._gateway.config.tenants
         )
-        self.fleet = Fleet(settings, self._session, self._dispatcher, self.spawn)
+        self.fleet = Fleet(settings, self._session, self._bookings, self.spawn)
         self._gateway = Gateway(
             self._apply(Config(settings)),
             self.fleet,
-            self._quotas,
-            self._dispatcher,
+            self._bookings,
             self.metrics,
             self._request_log,
         )
@@ -82,7 +81,7 @@ class Proxy:
         self.spawn(self.fleet.run())
         self.spawn(self._watchdog.run())
         if self._store:
-            self.spawn(renew_leases(self._store, self.fleet, self._dispatcher))
+            self.spawn(renew_leases(self._store, self.fleet, self._bookings))
         return self
 
     async def __aexit__(
@@ -125,7 +124,7 @@ class Proxy:
         """Refuse all who wait, let running requests finish, and cut them if time runs out."""
         exchanges = self._gateway.exchanges
         self._gateway.draining = True
-        self._dispatcher.admission.drain()
+        self._bookings.admission.drain()
         for exchange in exchanges:
             if exchange.awaiting in (Awaiting.OURSELVES, Awaiting.BODY):
                 exchange.interrupt(shutting_down())
@@ -138,7 +137,7 @@ class Proxy:
 
     def status(self, *, with_tenants: bool = True) -> Status:
         now = monotonic()
-        models = self._dispatcher.admission.status(now)
+        models = self._bookings.admission.status(now)
         tenants = self._gateway.config.tenants.values() if with_tenants else []
         return Status(
             ready=self.problem is None,
@@ -160,7 +159,7 @@ class Proxy:
 
     def _apply(self, config: Config) -> Config:
         limits = self._quotas.queue_limits = config.settings.queue.limits
-        self._dispatcher.admission.configure((t.policy for t in config.tenants.values()), limits)
+        self._bookings.admission.configure((t.policy for t in config.tenants.values()), limits)
         return config
 
     async def _until_idle(self, seconds: float, hurry: asyncio.Event) -> None:
@@ -172,7 +171,7 @@ class Proxy:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        self._dispatcher.close()
+        self._bookings.close()
         self.fleet.counters.close()
 
     def _reap(self, task: asyncio.Task[None]) -> None:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from kvgate.admission import ModelStatus, PoolStatus, Reading
-from kvgate.server.fleet import Fleet
+from kvgate.fleet.replicas import Fleet
 from kvgate.settings import Tenant
 from kvgate.telemetry import Metrics
 from kvgate.telemetry.status import EngineView, ModelView, TenantView, UpstreamView

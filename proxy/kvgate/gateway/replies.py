@@ -6,10 +6,10 @@ import random
 from aiohttp import web
 
 from kvgate.api import error_body
+from kvgate.fleet.booking import Bookings
+from kvgate.gateway.exchange import Awaiting, Exchange
+from kvgate.gateway.incoming import allowed_method
 from kvgate.outcome import Outcome, Refusal
-from kvgate.server.exchange import Awaiting, Exchange
-from kvgate.server.incoming import allowed_method
-from kvgate.tenancy import Quotas
 
 JSON = "application/json"
 
@@ -21,8 +21,8 @@ _CLOSING = frozenset({Outcome.BODY_TIMEOUT, Outcome.BODY_TOO_LARGE, Outcome.SHUT
 
 
 class Replies:
-    def __init__(self, quotas: Quotas) -> None:
-        self._quotas = quotas
+    def __init__(self, bookings: Bookings) -> None:
+        self._bookings = bookings
 
     def headers(self, exchange: Exchange, outcome: Outcome, content_type: str) -> dict[str, str]:
         record = exchange.record
@@ -40,7 +40,7 @@ class Replies:
         if record.lowered_max_tokens is not None:
             headers["x-kvgate-max-tokens"] = str(record.lowered_max_tokens)
         if exchange.tenant is not None:
-            headers.update(self._quotas.headers(exchange.tenant))
+            headers.update(self._bookings.quota_headers(exchange.tenant))
         return headers
 
     def refusal(

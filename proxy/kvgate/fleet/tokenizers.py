@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from kvgate.counting import Counter, open_counter
+from kvgate.fleet.catalog import Catalog
 from kvgate.outcome import Outcome, Refusal
-from kvgate.server.catalog import Catalog
 from kvgate.settings import Settings
 from kvgate.upstream import Replica, State
 

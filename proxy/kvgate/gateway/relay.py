@@ -7,10 +7,10 @@ import aiohttp
 from aiohttp import web
 
 from kvgate.api import StreamReader, usage_of_reply, with_limited_cached
+from kvgate.gateway.exchange import Awaiting, ClientGone, Exchange
+from kvgate.gateway.identity import key_for
+from kvgate.gateway.replies import JSON, Replies, retry_headers
 from kvgate.outcome import Outcome, Refusal
-from kvgate.server.exchange import Awaiting, ClientGone, Exchange
-from kvgate.server.identity import key_for
-from kvgate.server.replies import JSON, Replies, retry_headers
 from kvgate.upstream import CannotConnect, Engine, Replica, Reply
 
 _EVENT_STREAM = "text/event-stream"
@@ -197,8 +197,8 @@ class Relay:
                 # Time spent on a slow client is not vLLM's silence, and a comment is not output.
                 exchange.awaiting = on_upstream
                 exchange.since = output_at = output_at + monotonic() - now
-            if num_events and exchange.reservation is not None:
-                exchange.reservation.advance(num_events)
+            if num_events and exchange.booking is not None:
+                exchange.booking.advance(num_events)
             if not (chunk := await content.readany()):
                 return
             data = reader.feed(chunk)

@@ -11,10 +11,10 @@ from typing import Any
 import aiohttp
 
 from kvgate.admission import PoolSpec
-from kvgate.server.catalog import Catalog, Target
-from kvgate.server.counters import Counters
-from kvgate.server.dispatcher import Dispatcher
-from kvgate.server.members import Directory
+from kvgate.fleet.booking import Bookings
+from kvgate.fleet.catalog import Catalog, Target
+from kvgate.fleet.directory import Directory
+from kvgate.fleet.tokenizers import Counters
 from kvgate.settings import Settings, UpstreamSettings
 from kvgate.upstream import Address, Engine, Replica, Scrape, VllmClient
 
@@ -43,7 +43,7 @@ class Fleet:
         self,
         settings: Settings,
         session: aiohttp.ClientSession,
-        dispatcher: Dispatcher,
+        bookings: Bookings,
         spawn: Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]],
     ) -> None:
         self.catalog = Catalog([], {})
@@ -54,8 +54,8 @@ class Fleet:
         self.has_served = asyncio.Event()
         self._settings = settings
         self._session = session
-        self._dispatcher = dispatcher
-        self._admission = dispatcher.admission
+        self._bookings = bookings
+        self._admission = bookings.admission
         self._spawn = spawn
         self._directory = Directory()
         self._by_address: dict[Address, Replica] = {}
@@ -138,7 +138,7 @@ class Fleet:
             if reading := scrape.readings.get(engine.rank):
                 self._admission.observe(engine.pool, reading, now)
                 self._warn_of_pace(replica, engine, now)
-        self._dispatcher.poll(now)
+        self._bookings.poll(now)
 
     def changed(self) -> None:
         self.catalog = Catalog(self.replicas, self._settings.models)
@@ -156,7 +156,7 @@ class Fleet:
             self.has_served.set()
         self._change.set()
         self._change = asyncio.Event()
-        self._dispatcher.poll(monotonic())
+        self._bookings.poll(monotonic())
 
     def _warn_of_pace(self, replica: Replica, engine: Engine, now: float) -> None:
         if now >= self._pace_warning_at and self._admission.is_gap_unreachable(engine.pool):

@@ -8,22 +8,20 @@ import orjson
 from aiohttp import web
 
 from kvgate.api import Demand, StreamReader, error_event, upstream_body
+from kvgate.fleet.booking import Booking, Bookings
+from kvgate.fleet.catalog import Target
+from kvgate.fleet.replicas import Fleet
+from kvgate.gateway import incoming
+from kvgate.gateway.config import Config
+from kvgate.gateway.exchange import ClientGone, Exchange
+from kvgate.gateway.forwarder import Forwarder
+from kvgate.gateway.identity import Identity
+from kvgate.gateway.prepare import find_target, make_job, unavailable
+from kvgate.gateway.replies import JSON, Replies, deliver
+from kvgate.gateway.shadow import Shadow
 from kvgate.outcome import Outcome, Refusal
-from kvgate.server import incoming
-from kvgate.server.catalog import Target
-from kvgate.server.config import Config
-from kvgate.server.dispatcher import Dispatcher
-from kvgate.server.exchange import ClientGone, Exchange
-from kvgate.server.fleet import Fleet
-from kvgate.server.forwarder import Forwarder
-from kvgate.server.identity import Identity
-from kvgate.server.job import find_target, make_job, unavailable, wait_seconds
-from kvgate.server.replies import JSON, Replies, deliver
-from kvgate.server.reservation import Reservation, charge_request_only
-from kvgate.server.shadow import Shadow
 from kvgate.settings import Mode, Tenant
 from kvgate.telemetry import Metrics, RequestLog
-from kvgate.tenancy import Quotas
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +31,7 @@ class Gateway:
         self,
         config: Config,
         fleet: Fleet,
-        quotas: Quotas,
-        dispatcher: Dispatcher,
+        bookings: Bookings,
         metrics: Metrics,
         request_log: RequestLog,
     ) -> None:
@@ -42,14 +39,13 @@ class Gateway:
         self.draining = False
         self.exchanges: set[Exchange] = set()
         self._fleet = fleet
-        self._quotas = quotas
-        self._dispatcher = dispatcher
+        self._bookings = bookings
         self._metrics = metrics
         self._request_log = request_log
         self._identity = Identity(fleet)
-        self._replies = Replies(quotas)
+        self._replies = Replies(bookings)
         self._forwarder = Forwarder(fleet, self._replies)
-        self._shadow = Shadow(fleet, self._forwarder, quotas, dispatcher)
+        self._shadow = Shadow(fleet, self._forwarder, bookings, metrics)
         self._created = int(time.time())
 
     async def _serve(self, exchange: Exchange) -> web.StreamResponse:
@@ -64,16 +60,21 @@ class Gateway:
             raw = await incoming.read_body(exchange)
             return await self._shadow.forward(exchange, api, tenant, raw)
 
-        self._quotas.check(tenant)
+        incoming.set_deadline(exchange, tenant)
+        self._bookings.check_quota(tenant)
         demand = await incoming.demand_of(exchange, api, await incoming.read_body(exchange))
         target = await self._find(exchange, tenant, demand.model)
         if not api.uses_engine:
             return await self._ask_directly(exchange, tenant, demand, target)
-        self._dispatcher.admission.check_room(tenant.name, target.model, demand.num_bytes)
+        self._bookings.check_room(tenant, target.model, demand.num_bytes)
         job = await make_job(exchange, tenant, demand, target, self._fleet)
-        with Reservation(exchange, job, self._dispatcher) as reservation:
-            await reservation.take_quota(self._quotas)
-            return await self._forwarder.when_admitted(exchange, job, reservation)
+        booking = Booking(self._bookings, job.request, tenant, exchange.deadline)
+        try:
+            with exchange.holding(booking):
+                await booking.take_quota()
+                return await self._forwarder.when_admitted(exchange, job, booking)
+        finally:
+            job.verify(exchange.usage, self._metrics)
 
     async def handle(self, http: web.BaseRequest) -> web.StreamResponse:
         exchange = Exchange(http, self.config)
@@ -128,7 +129,7 @@ class Gateway:
         """Tokenizing takes no room in the engine, so it does not queue."""
         if not target.reachable:
             raise unavailable(self._fleet)
-        await charge_request_only(self._quotas, tenant, wait_seconds(exchange, tenant))
+        await self._bookings.charge_request_only(tenant, exchange.deadline)
         body = upstream_body(
             demand, model=target.name, limit=None, priority=None, request_id="", cache_salt=None
         )
@@ -149,13 +150,11 @@ class Gateway:
 
     def _report(self, exchange: Exchange) -> None:
         self.exchanges.discard(exchange)
-        job, usage, record = exchange.job, exchange.usage, exchange.record
+        usage, record = exchange.usage, exchange.record
         if usage and not record.prompt_tokens:  # a shadow request that was never booked
             exchange.note_usage(usage)
-        if job and usage and not job.counter.verify(job.demand, job.counted, usage.prompt_tokens):
-            self._metrics.count_mismatches.labels(job.target.model).inc()
         if usage and record.first_token_ms is not None:
-            num_gaps = usage.output_tokens / (job.request.num_sequences if job else 1) - 1
+            num_gaps = usage.output_tokens / exchange.num_sequences - 1
             if num_gaps >= 1:
                 streamed_ms = record.duration_ms - record.first_token_ms
                 record.token_gap_ms = round(streamed_ms / num_gaps, 1)

@@ -4,15 +4,15 @@ import asyncio
 from time import monotonic
 
 from kvgate.admission import ModelStatus
-from kvgate.server.dispatcher import Dispatcher
-from kvgate.server.fleet import Fleet
+from kvgate.fleet.booking import Bookings
+from kvgate.fleet.replicas import Fleet
 from kvgate.tenancy import Store
 
 LEASE_SECONDS = 0.5
 
 
-async def renew_leases(store: Store, fleet: Fleet, dispatcher: Dispatcher) -> None:
-    admission = dispatcher.admission
+async def renew_leases(store: Store, fleet: Fleet, bookings: Bookings) -> None:
+    admission = bookings.admission
     while True:
         wanted: dict[str, float] = {}
         for model in admission.status(monotonic()):
@@ -20,7 +20,7 @@ async def renew_leases(store: Store, fleet: Fleet, dispatcher: Dispatcher) -> No
         shares = await store.lease_shares(wanted)
         for pool in shares.keys() & fleet.pools.keys():
             admission.set_share(pool, shares[pool])
-        dispatcher.poll(monotonic())
+        bookings.poll(monotonic())
         await asyncio.sleep(LEASE_SECONDS)
 
 

@@ -8,8 +8,8 @@ import aiohttp
 
 from kvgate.admission import Usage
 from kvgate.api import Api, usage_of_reply
-from kvgate.server.exchange import Exchange
-from kvgate.server.identity import key_for
+from kvgate.gateway.exchange import Exchange
+from kvgate.gateway.identity import key_for
 from kvgate.upstream import CannotConnect, Replica
 
 log = logging.getLogger(__name__)

@@ -8,17 +8,16 @@ from aiohttp import web
 from kvgate.admission import Priority, Start
 from kvgate.api import Api, Demand, StreamReader
 from kvgate.api.codec import dump_body, load_body
+from kvgate.fleet.booking import Booking, Bookings
+from kvgate.fleet.catalog import pools_of
+from kvgate.fleet.replicas import Fleet
+from kvgate.gateway.exchange import Exchange
+from kvgate.gateway.forwarder import Forwarder, least_busy
+from kvgate.gateway.incoming import demand_of, parse, set_deadline, shadow_headers
+from kvgate.gateway.prepare import Job, find_target, make_job, unavailable
 from kvgate.outcome import Outcome, Refusal
-from kvgate.server.catalog import pools_of
-from kvgate.server.dispatcher import Dispatcher
-from kvgate.server.exchange import Exchange
-from kvgate.server.fleet import Fleet
-from kvgate.server.forwarder import Forwarder, least_busy
-from kvgate.server.incoming import demand_of, parse, shadow_headers
-from kvgate.server.job import Job, find_target, make_job, unavailable
-from kvgate.server.reservation import Reservation, charge_request_only
 from kvgate.settings import Tenant
-from kvgate.tenancy import Quotas
+from kvgate.telemetry import Metrics
 from kvgate.upstream import Replica
 
 log = logging.getLogger(__name__)
@@ -26,12 +25,12 @@ log = logging.getLogger(__name__)
 
 class Shadow:
     def __init__(
-        self, fleet: Fleet, forwarder: Forwarder, quotas: Quotas, dispatcher: Dispatcher
+        self, fleet: Fleet, forwarder: Forwarder, bookings: Bookings, metrics: Metrics
     ) -> None:
         self._fleet = fleet
         self._forwarder = forwarder
-        self._quotas = quotas
-        self._dispatcher = dispatcher
+        self._metrics = metrics
+        self._bookings = bookings
 
     async def forward(
         self, exchange: Exchange, api: Api, tenant: Tenant, raw: bytes
@@ -80,11 +79,12 @@ class Shadow:
     ) -> None:
         try:
             await asyncio.sleep(0)  # let the request leave first
-            self._quotas.check(tenant)
+            set_deadline(exchange, tenant)
+            self._bookings.check_quota(tenant)
             demand = await demand_of(exchange, api, raw)
             target = await find_target(exchange, tenant, demand.model, self._fleet)
             if not api.uses_engine:
-                await charge_request_only(self._quotas, tenant, max_wait_seconds=0)
+                await self._bookings.charge_request_only(tenant, deadline=0)
                 return
             job = await make_job(exchange, tenant, demand, target, self._fleet)
             job.request.pools = pools_of([replica])
@@ -96,14 +96,16 @@ class Shadow:
 
     async def _book(self, exchange: Exchange, job: Job, ended: asyncio.Event) -> None:
         """Hold the request's quota and room for as long as it really runs."""
-        with Reservation(exchange, job, self._dispatcher) as reservation:
-            await reservation.take_quota(self._quotas)
-            start = await reservation.next_step()
+        booking = Booking(self._bookings, job.request, job.tenant, exchange.deadline)
+        with exchange.holding(booking):
+            await booking.take_quota()
+            start = await booking.next_step()
             assert isinstance(start, Start)  # a shadow request is never sliced
             exchange.record.would_wait_ms = round(start.would_wait_seconds * 1000, 1)
             if start.would_refuse:
                 exchange.record.would_refuse = start.would_refuse.outcome
             await ended.wait()
+        job.verify(exchange.usage, self._metrics)
 
 
 def _note_refusal(exchange: Exchange, tenant: Tenant, refusal: Refusal) -> None:

@@ -9,8 +9,9 @@ from aiohttp import HttpVersion11, web
 from aiohttp.http import HttpProcessingError
 
 from kvgate.api import Api, Demand, parse_request
+from kvgate.gateway.exchange import Awaiting, ClientGone, Exchange
 from kvgate.outcome import Outcome, Refusal
-from kvgate.server.exchange import Awaiting, ClientGone, Exchange
+from kvgate.settings import Tenant
 
 T = TypeVar("T")
 
@@ -106,7 +107,13 @@ def _check_size(num_bytes: int, max_bytes: int) -> None:
         raise Refusal(Outcome.BODY_TOO_LARGE, f"A request body can be at most {max_bytes} bytes.")
 
 
-def client_wait_seconds(headers: Mapping[str, str]) -> float | None:
+def set_deadline(exchange: Exchange, tenant: Tenant) -> None:
+    asked = _client_wait_seconds(exchange.http.headers)
+    seconds = tenant.max_wait_seconds if asked is None else min(asked, tenant.max_wait_seconds)
+    exchange.deadline = exchange.arrived_at + seconds
+
+
+def _client_wait_seconds(headers: Mapping[str, str]) -> float | None:
     """The client's own bound on its wait, if it gave one."""
     seconds = _amount(headers.get("x-stainless-read-timeout")) or None
     if seconds is not None:

@@ -6,15 +6,15 @@ from aiohttp import web
 
 from kvgate.admission import Slice
 from kvgate.api import StreamReader
-from kvgate.server.catalog import pools_of
-from kvgate.server.exchange import Exchange
-from kvgate.server.fleet import Fleet
-from kvgate.server.incoming import forwarded_headers
-from kvgate.server.job import Job
-from kvgate.server.relay import Bounce, Busy, Relay
-from kvgate.server.replies import Replies
-from kvgate.server.reservation import Reservation
-from kvgate.server.slices import send_slice
+from kvgate.fleet.booking import Booking
+from kvgate.fleet.catalog import pools_of
+from kvgate.fleet.replicas import Fleet
+from kvgate.gateway.exchange import Exchange
+from kvgate.gateway.incoming import forwarded_headers
+from kvgate.gateway.prepare import Job
+from kvgate.gateway.relay import Bounce, Busy, Relay
+from kvgate.gateway.replies import Replies
+from kvgate.gateway.slices import send_slice
 from kvgate.upstream import RANK_HEADER, Replica
 
 # A request that crashes its replica must not go on to crash them all.
@@ -27,14 +27,15 @@ class Forwarder:
         self._replies = replies
 
     async def when_admitted(
-        self, exchange: Exchange, job: Job, reservation: Reservation
+        self, exchange: Exchange, job: Job, booking: Booking
     ) -> web.StreamResponse:
         failed: list[Replica] = []
         while True:
-            step = await reservation.next_step()
+            step = await booking.next_step()
+            exchange.record.queue_ms = round(booking.waited_seconds * 1000, 1)
             pool = self._fleet.pools.get(step.pool)
             if pool is None:  # removed since the decision
-                reservation.requeue(busy=False)
+                booking.requeue(busy=False)
                 continue
             replica, headers = pool.replica, forwarded_headers(exchange)
             if (rank := replica.pin(pool.engine)) is not None:
@@ -42,7 +43,7 @@ class Forwarder:
             exchange.record.engine = pool.engine.rank
             if isinstance(step, Slice):
                 body = job.slice_for(replica, exchange.record.request_id, step.num_tokens)
-                reservation.sliced(await send_slice(exchange, replica, body, headers))
+                booking.sliced(await send_slice(exchange, replica, body, headers))
                 continue
             body = job.body_for(replica, exchange.record.request_id)
             relay = Relay(exchange, self._replies, replica, pool.engine)
@@ -51,12 +52,12 @@ class Forwarder:
                     body, headers, StreamReader(job.demand, step.max_cached_tokens)
                 )
             except Busy:
-                reservation.requeue(busy=True)
+                booking.requeue(busy=True)
             except Bounce as bounce:
                 failed.append(replica)
                 target = self._fleet.catalog.targets.get(job.target.name, job.target)
                 job.request.pools = pools_of(_next_tries(target.replicas, failed, bounce))
-                reservation.requeue(busy=False)
+                booking.requeue(busy=False)
 
     async def at_once(
         self,

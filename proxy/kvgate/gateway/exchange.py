@@ -2,24 +2,22 @@
 
 import asyncio
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from enum import Enum, auto
 from time import monotonic
-from typing import TYPE_CHECKING
 
 from aiohttp import web
 
 from kvgate.admission import Usage
 from kvgate.api import Api
-from kvgate.outcome import Outcome
-from kvgate.server.config import Config
+from kvgate.fleet.booking import Booking
+from kvgate.gateway.config import Config
+from kvgate.outcome import Outcome, Refusal
 from kvgate.settings import Tenant
 from kvgate.telemetry import Record
 from kvgate.upstream import Replica
-
-if TYPE_CHECKING:
-    from kvgate.server.job import Job
-    from kvgate.server.reservation import Reservation
 
 
 class Awaiting(Enum):
@@ -43,8 +41,9 @@ class Exchange:
         self.record = Record(datetime.now(UTC), random.randbytes(16).hex())
         self.api: Api | None = None
         self.tenant: Tenant | None = None
-        self.job: Job | None = None  # once it has been counted
-        self.reservation: Reservation | None = None
+        self.deadline = self.arrived_at  # for all its waits; set once its tenant is known
+        self.num_sequences = 1
+        self.booking: Booking | None = None
         self.replica: Replica | None = None  # while a call to it is in flight
         self.stream: web.StreamResponse | None = None  # once its 200 has been sent
         self.last_bytes = b""  # of the stream, to be written with its end
@@ -71,6 +70,21 @@ class Exchange:
         self.awaiting = Awaiting.OURSELVES
         self._task = None
         self.record.duration_ms = self.elapsed_ms()
+
+    @contextmanager
+    def holding(self, booking: Booking) -> Iterator[None]:
+        """Leaving this, by whatever way, releases the booking and notes the charge."""
+        self.booking, has_failed = booking, False
+        try:
+            yield
+        except Refusal:
+            has_failed = True
+            raise
+        finally:
+            self.booking = None
+            has_failed |= self.record.outcome in (Outcome.UPSTREAM_REFUSED, Outcome.UPSTREAM_ERROR)
+            # A client pays for what it broke off, but not for what failed with no answer.
+            self.note_usage(booking.close(self.usage, is_free=has_failed and self.stream is None))
 
     def note_usage(self, usage: Usage) -> None:
         record = self.record

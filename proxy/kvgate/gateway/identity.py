@@ -4,10 +4,10 @@ import asyncio
 import hashlib
 from time import monotonic
 
+from kvgate.fleet.replicas import Fleet
+from kvgate.gateway.exchange import Exchange
+from kvgate.gateway.incoming import is_plain
 from kvgate.outcome import Outcome, Refusal
-from kvgate.server.exchange import Exchange
-from kvgate.server.fleet import Fleet
-from kvgate.server.incoming import is_plain
 from kvgate.settings import Tenant
 from kvgate.tenancy import client_key
 from kvgate.upstream import KeyRefused, Replica, UpstreamError

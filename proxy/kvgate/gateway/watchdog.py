@@ -4,8 +4,8 @@ import asyncio
 from collections import deque
 from time import monotonic
 
+from kvgate.gateway.exchange import Awaiting, Exchange
 from kvgate.outcome import Outcome, Refusal
-from kvgate.server.exchange import Awaiting, Exchange
 
 SWEEP_SECONDS = 0.25
 _LAG_SAMPLES = 60

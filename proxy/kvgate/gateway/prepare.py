@@ -1,16 +1,17 @@
 """Turns a parsed request into what admission needs: its model, its count and its output limit."""
 
 from dataclasses import dataclass
+from time import monotonic
 
-from kvgate.admission import TOKEN_BYTES, Request
+from kvgate.admission import TOKEN_BYTES, Request, Usage
 from kvgate.api import Demand, OutputLimit, check_window, slice_body, upstream_body
 from kvgate.counting import Counted, Counter
+from kvgate.fleet.catalog import Target
+from kvgate.fleet.replicas import Fleet
+from kvgate.gateway.exchange import Exchange
 from kvgate.outcome import Outcome, Refusal
-from kvgate.server.catalog import Target
-from kvgate.server.exchange import Exchange
-from kvgate.server.fleet import Fleet
-from kvgate.server.incoming import client_wait_seconds
 from kvgate.settings import ContextOverflow, Tenant
+from kvgate.telemetry import Metrics
 from kvgate.upstream import Replica
 
 _MAX_NAMES_IN_MESSAGE = 20
@@ -48,6 +49,11 @@ class Job:
             cache_salt=self.tenant.cache_salt,
         )
 
+    def verify(self, usage: Usage | None, metrics: Metrics) -> None:
+        """Check our count against vLLM's."""
+        if usage and not self.counter.verify(self.demand, self.counted, usage.prompt_tokens):
+            metrics.count_mismatches.labels(self.target.model).inc()
+
     def _priority(self, replica: Replica) -> int | None:
         takes_priority = replica.facts is not None and replica.facts.takes_priority
         return self.tenant.priority.rank if takes_priority else None
@@ -76,21 +82,14 @@ async def _look_again(
     # Also for a forbidden model, or the time taken would show that it exists.
     if name and fleet.catalog.find(name, tenant) is None:
         await fleet.refresh_models()
-    seconds = min(wait_seconds(exchange, tenant), _MAX_ARRIVAL_SECONDS)
+    seconds = min(exchange.deadline - monotonic(), _MAX_ARRIVAL_SECONDS)
     await fleet.wait_for_arrivals(served, seconds)
     return fleet.catalog.find(name, tenant)
-
-
-def wait_seconds(exchange: Exchange, tenant: Tenant) -> float:
-    """The longest that this request may be kept waiting."""
-    asked = client_wait_seconds(exchange.http.headers)
-    return tenant.max_wait_seconds if asked is None else min(asked, tenant.max_wait_seconds)
 
 
 async def make_job(
     exchange: Exchange, tenant: Tenant, demand: Demand, target: Target, fleet: Fleet
 ) -> Job:
-    max_wait_seconds = client_wait_seconds(exchange.http.headers)
     counter = fleet.counters.get(target.model)
     if counter is None or not target.reachable:
         raise unavailable(fleet)
@@ -106,8 +105,6 @@ async def make_job(
     )
     if limit.lowered:
         exchange.record.lowered_max_tokens = limit.max_tokens
-    if max_wait_seconds is not None:
-        max_wait_seconds = max(max_wait_seconds - exchange.elapsed_ms() / 1000, 0)
     request = Request(
         tenant=tenant.name,
         model=target.model,
@@ -119,13 +116,12 @@ async def make_job(
         cache_namespace=_cache_namespace(target.adapter, tenant.cache_salt, demand.cache_salt),
         reads_cache=demand.reads_cache,
         num_bytes=demand.num_bytes + sum(map(len, counted.prompts)),
-        max_wait_seconds=max_wait_seconds,
         shadow=exchange.record.shadow,
         pools=target.pools,
         exact_ids=counted.exact,
     )
-    exchange.job = Job(tenant, demand, target, counter, counted, limit, request)
-    return exchange.job
+    exchange.num_sequences = request.num_sequences
+    return Job(tenant, demand, target, counter, counted, limit, request)
 
 
 def unavailable(fleet: Fleet) -> Refusal:

@@ -1,0 +1,1 @@
+"""What requests share: the replicas, their models and tokenizers, and the door to admission."""

@@ -1,0 +1,155 @@
+"""The request path's only door to the admission core and the quotas.
+
+It takes plain values, and polls the core by itself after every event.
+"""
+
+import asyncio
+import math
+from collections.abc import Callable
+from time import monotonic
+
+from kvgate.admission import Admission, Decision, Refuse, Request, Slice, Start, Usage
+from kvgate.settings import Tenant
+from kvgate.tenancy import Grant, Quotas
+
+NOTHING = Usage(0, 0)
+_MIN_DELAY_SECONDS = 0.001  # the loop's timers count in milliseconds
+
+
+class Bookings:
+    def __init__(self, admission: Admission, quotas: Quotas) -> None:
+        self.admission = admission
+        self.quotas = quotas
+        self.listeners: dict[Request, Callable[[Decision], None]] = {}
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_at = math.inf
+
+    def check_quota(self, tenant: Tenant) -> None:
+        self.quotas.check(tenant)
+
+    def check_room(self, tenant: Tenant, model: str, num_bytes: int) -> None:
+        self.admission.check_room(tenant.name, model, num_bytes)
+
+    def quota_headers(self, tenant: Tenant) -> dict[str, str]:
+        return self.quotas.headers(tenant)
+
+    async def charge_request_only(self, tenant: Tenant, deadline: float) -> None:
+        """For a call that is not counted in tokens: it is one request, and holds nothing."""
+        grant = await self.quotas.reserve(
+            tenant,
+            prompt_tokens=0,
+            output_tokens=0,
+            forced=False,
+            num_sequences=0,
+            max_wait_seconds=max(deadline - monotonic(), 0),
+        )
+        grant.settle(NOTHING)
+
+    def poll(self, now: float) -> None:
+        """Hand out the core's decisions. Call after every event that it is told of."""
+        for decision in self.admission.poll(now):
+            self.listeners[decision.request](decision)
+        due = self.admission.next_poll_at
+        # A timer that has become too early is left alone: a spare poll is cheaper than a new timer.
+        if due is not None and due < self._timer_at:
+            self.close()
+            delay = max(due - now, _MIN_DELAY_SECONDS)
+            self._timer = asyncio.get_running_loop().call_later(delay, self._on_timer)
+            self._timer_at = due
+
+    def close(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer, self._timer_at = None, math.inf
+
+    def _on_timer(self) -> None:
+        self.close()
+        self.poll(monotonic())
+
+
+class Booking:
+    """What one request holds: its quota, its place in the queue, and its room in vLLM."""
+
+    def __init__(self, bookings: Bookings, request: Request, tenant: Tenant, deadline: float):
+        self.request = request
+        self.waited_seconds = 0.0  # for quota and room, once it has both
+        self._bookings = bookings
+        self._admission = bookings.admission
+        self._tenant = tenant
+        self._deadline = deadline
+        self._began_at = monotonic()
+        self._grant: Grant | None = None
+        self._submitted = self._has_room = False
+        self._decision: Decision | None = None
+        self._waiter: asyncio.Future[None] | None = None
+
+    async def take_quota(self) -> None:
+        request = self.request
+        self._grant = await self._bookings.quotas.reserve(
+            self._tenant,
+            prompt_tokens=request.num_prompt_tokens,
+            output_tokens=self._admission.forecast_output_tokens(request),
+            forced=request.forced_output,
+            num_sequences=request.num_sequences,
+            max_wait_seconds=0 if request.shadow else max(self._deadline - self._began_at, 0),
+            num_bytes=request.num_bytes,
+        )
+
+    async def next_step(self) -> Start | Slice:
+        """Waits for room the first time, and again after `requeue`."""
+        if not self._submitted:
+            now = monotonic()
+            self.request.max_wait_seconds = max(self._deadline - now, 0)
+            self._admission.submit(self.request, now)
+            self._submitted = True
+            self._bookings.listeners[self.request] = self._decided
+            self._bookings.poll(now)
+        if self._decision is None:
+            self._waiter = asyncio.get_running_loop().create_future()
+            await self._waiter
+        decision, self._decision = self._decision, None
+        assert decision is not None
+        if isinstance(decision, Refuse):
+            raise decision.refusal
+        if not self._has_room:
+            self.waited_seconds, self._has_room = monotonic() - self._began_at, True
+        return decision
+
+    def sliced(self, usage: Usage | None) -> None:
+        now = monotonic()
+        self._admission.sliced(self.request, now, usage)
+        self._bookings.poll(now)
+
+    def advance(self, num_events: int) -> None:
+        """Report a stream's progress."""
+        request = self.request
+        if self._submitted and not request.num_events:
+            now = monotonic()
+            self._admission.first_output(request, now)
+            self._bookings.poll(now)
+        request.num_events = num_events
+
+    def requeue(self, *, busy: bool) -> None:
+        now, self._has_room = monotonic(), False
+        self._admission.requeue(self.request, now, busy=busy)
+        self._bookings.poll(now)
+
+    def close(self, usage: Usage | None, *, is_free: bool) -> Usage:
+        """Releases everything, and gives the charge. `usage` is vLLM's, of a completed answer."""
+        now, charge = monotonic(), NOTHING
+        try:
+            if self._submitted:
+                self._submitted = False
+                del self._bookings.listeners[self.request]
+                used = self._admission.finish(self.request, now, usage)
+                charge = NOTHING if is_free else used
+        finally:
+            if self._grant is not None:
+                self._grant.settle(charge)
+            self._bookings.poll(now)
+        return charge
+
+    def _decided(self, decision: Decision) -> None:
+        self._decision = decision
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
