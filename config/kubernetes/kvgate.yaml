@@ -67,7 +67,7 @@ spec:
               exec: {command: [sleep, "10"]}
           resources:
             requests: {cpu: "1", memory: 1Gi}
-            limits: {memory: 4Gi}  # room for queue.max_bytes and a tokenizer
+            limits: {memory: 2Gi}  # room for limits.max_memory_bytes, connections and a tokenizer
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

@@ -52,3 +52,17 @@ spec:
             - {name: shm, mountPath: /dev/shm}
       volumes:
         - {name: shm, emptyDir: {medium: Memory}}
+---
+# Only kvgate may reach vLLM, or any pod could bypass every limit. If Prometheus scrapes vLLM itself,
+# add its pods here. This needs a network plugin that enforces policies.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: vllm
+spec:
+  podSelector:
+    matchLabels: {app.kubernetes.io/name: vllm}
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {app.kubernetes.io/name: kvgate}

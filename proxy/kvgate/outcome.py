@@ -67,9 +67,11 @@ class Refusal(Exception):
         *,
         param: str | None = None,
         retry_after_seconds: float | None = None,
+        is_final: bool = False,
     ) -> None:
         super().__init__(message)
         self.outcome = outcome
         self.message = message
         self.param = param
         self.retry_after_seconds = retry_after_seconds
+        self.is_final = is_final  # clients would retry its status, and are told not to

@@ -12,6 +12,12 @@ MINIMAL = {
     Api.EMBEDDINGS: {"input": "Hello"},
     Api.RESPONSES: {"input": "Hello"},
     Api.MESSAGES: {"messages": HELLO, "max_tokens": 10},
+    Api.CHAT_BATCH: {"messages": [HELLO, HELLO]},
+    Api.COHERE_EMBED: {"texts": ["Hello"]},
+    Api.RERANK: {"query": "Who", "documents": ["Ann", "Bo"]},
+    Api.SCORE: {"text_1": "Who", "text_2": "Ann"},
+    Api.CLASSIFY: {"input": "Hello"},
+    Api.POOLING: {"input": "Hello"},
     Api.COUNT_TOKENS: {"messages": HELLO},
     Api.TOKENIZE: {"prompt": "Hello"},
     Api.DETOKENIZE: {"tokens": [1, 2]},
@@ -33,7 +39,7 @@ def forwarded(demand, *, limit=None, priority=None, cache_salt=None):
     body = upstream_body(
         demand, model="m", limit=limit, priority=priority, request_id="id", cache_salt=cache_salt
     )
-    return json.loads(body)
+    return json.loads(b"".join(body))
 
 
 def user_says(*parts):

@@ -41,7 +41,7 @@ def test_a_lax_boolean_is_forwarded_as_it_was_read(given, read):
         (Api.CHAT, {"messages": []}, "messages"),
         (Api.CHAT, {"messages": "Hello"}, "messages"),
         (Api.CHAT, {"messages": [*HELLO, {"content": "x"}]}, "messages[1].role"),
-        (Api.CHAT, {"messages": [{"role": "user", "content": {}}]}, "messages[0].content"),
+        (Api.CHAT, {"messages": [{"role": "user", "content": 5}]}, "messages[0].content"),
         (
             Api.CHAT,
             {"messages": user_says({"type": "text", "text": 5})},

@@ -81,3 +81,15 @@ def test_the_manifests_agree_with_the_settings(tmp_path):
     assert pod["terminationGracePeriodSeconds"] > pre_stop_seconds + settings.timeouts.drain_seconds
     assert (settings.upstreams[0].name, settings.upstreams[0].discover) == ("vllm:8000", "dns")
     assert RESOURCES["Service/vllm"]["spec"]["clusterIP"] == "None"
+
+
+@pytest.mark.parametrize("name", ["vllm", "kvgate-store"])
+def test_only_kvgate_can_reach_what_stands_behind_it(name):
+    def labels(deployment):
+        return RESOURCES[f"Deployment/{deployment}"]["spec"]["template"]["metadata"]["labels"]
+
+    policy = RESOURCES[f"NetworkPolicy/{name}"]["spec"]
+    assert policy["podSelector"]["matchLabels"] == labels(name)
+    assert [rule["from"] for rule in policy["ingress"]] == [
+        [{"podSelector": {"matchLabels": labels("kvgate")}}]
+    ]

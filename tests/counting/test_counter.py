@@ -6,8 +6,9 @@ from array import array
 import pytest
 
 from kvgate.api import Api
-from kvgate.counting import backlog, startup
+from kvgate.counting import lane, startup
 from kvgate.counting.estimate import MEDIA_TOKENS
+from kvgate.counting.template import ChatTemplate
 from kvgate.counting.trust import FIRST_PROBATION
 from kvgate.outcome import Outcome, Refusal
 from tests.api.helpers import HELLO, demand_of, image, user_says
@@ -44,8 +45,8 @@ async def test_a_chat_is_counted_locally(start, remote, monkeypatch, text, has_f
 async def test_only_a_little_new_text_is_encoded_on_the_event_loop(start, remote, monkeypatch):
     counter = await start()
     hops = []
-    run = backlog.Lane.run
-    monkeypatch.setattr(backlog.Lane, "run", lambda lane, work: hops.append(1) or run(lane, work))
+    run = lane.Lane.run
+    monkeypatch.setattr(lane.Lane, "run", lambda *given: hops.append(1) or run(*given))
     history = [{"role": "user", "content": f"{turn} hello world" * 1000} for turn in range(8)]
     for messages, num_hops in ((HELLO, 0), (history, 1), (history + HELLO, 1)):
         counted = await counter.count(demand_of(messages=messages))
@@ -58,11 +59,11 @@ async def test_special_tokens_are_added_where_vllm_adds_them(start, tokenizer):
     async def begins(api, **fields):
         return ids_of(await counter.count(demand_of(api, **fields)))[0][0] == tokenizer.bos_token_id
 
-    assert [api for api in Api if api.uses_engine and await begins(api)] == [
+    assert [api for api in Api if api.generates and await begins(api)] == [
         Api.COMPLETIONS,
-        Api.EMBEDDINGS,
         Api.RESPONSES,
     ]
+    assert await begins(Api.EMBEDDINGS)
     assert await begins(Api.CHAT, add_special_tokens=True)
     assert not await begins(Api.COMPLETIONS, add_special_tokens=False)
 
@@ -245,8 +246,7 @@ async def test_the_last_resort_is_an_estimate_that_keeps_prefixes(start, remote)
     assert num_shared_tokens(first, await count("xyz ", "Why?")) < 16
 
 
-async def test_the_backlog_is_bounded_and_huge_prompts_block_no_others(monkeypatch):
-    monkeypatch.setattr(backlog, "MAX_BYTES", 2_500_000)
+async def test_huge_prompts_block_no_others():
     reached = asyncio.Event()
 
     async def remote(body):
@@ -263,9 +263,51 @@ async def test_the_backlog_is_bounded_and_huge_prompts_block_no_others(monkeypat
         reached.clear()
         waiting = [asyncio.create_task(counter.count(huge)) for _ in range(2)]
         await reached.wait()
-        with pytest.raises(Refusal) as raised:
-            await counter.count(huge)
-        assert raised.value.outcome is Outcome.QUEUE_FULL
         assert (await counter.count(demand_of(Api.COMPLETIONS))).exact
         assert all(task.cancel() for task in waiting)
         await asyncio.wait(waiting)
+
+
+@pytest.mark.parametrize("unit", ["word ", "x", "\U0001f600"])
+@pytest.mark.parametrize("num_chars", [2_000_000, 9_000_000])
+async def test_counting_stops_once_a_prompt_cannot_fit(start, unit, num_chars):
+    text = unit * (num_chars // len(unit))
+    counted = await (await start()).count(demand_of(messages=user_says(text)))
+    assert (counted.exact, counted.is_partial) == (True, True)
+    assert 4000 < counted.num_tokens < 1_000_000
+
+
+async def test_a_huge_prompt_that_is_to_be_truncated_is_estimated(start):
+    demand = demand_of(Api.EMBEDDINGS, input="word " * 400_000, truncate_prompt_tokens=100)
+    counted = await (await start()).count(demand)
+    assert (counted.exact, counted.num_tokens) == (False, 100)
+
+
+def deep(depth):
+    return [deep(depth - 1)] if depth else [0] * 20_000
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"messages": HELLO * 10_001},
+        {"tools": [{"function": {"name": "f", "parameters": {"a": deep(100)}}}]},
+        {
+            "messages": [
+                {"role": "assistant", "tool_calls": [{"function": {"arguments": "[]," * 140_000}}]}
+            ]
+        },
+    ],
+    ids=["messages", "depth", "arguments"],
+)
+async def test_what_would_swell_in_the_template_is_not_rendered(start, monkeypatch, fields):
+    counter, rendered = await start(), []
+    monkeypatch.setattr(ChatTemplate, "render", lambda *given: rendered.append(given))
+    counted = await counter.count(demand_of(**fields))
+    assert counted.is_partial or not counted.exact
+    assert not rendered
+
+
+def test_a_long_query_is_not_counted_whole_for_every_document():
+    demand = demand_of(Api.RERANK, query="word " * 200_000, documents=["a"] * 1000)
+    assert sum(map(len, demand.prompts)) < 5_000_000

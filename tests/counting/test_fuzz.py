@@ -106,6 +106,6 @@ async def test_a_damaged_request_is_served_or_refused_with_a_400(start, remote):
             sent = upstream_body(
                 demand, model="m", limit=limit, priority=1, request_id="r", cache_salt="a"
             )
-            assert json.loads(sent)["model"] == "m"
+            assert json.loads(b"".join(sent))["model"] == "m"
     assert tally.keys() == {200, 400}
     assert min(tally.values()) > 1000

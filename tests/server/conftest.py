@@ -7,7 +7,7 @@ from kvgate.admission import core
 from kvgate.fleet import leases, replicas
 from kvgate.gateway import watchdog
 from kvgate.server import reload
-from kvgate.telemetry import request_log
+from kvgate.telemetry import lines
 from kvgate.upstream import replica
 from tests.support.gate import Gate, settings_for
 from tests.support.mock_vllm import MockVllm
@@ -23,7 +23,7 @@ def _quick_clocks(monkeypatch):
         (reload, "POLL_SECONDS", 0.02),
         (replica, "RETRY_SECONDS", 0.02),
         (replica, "TICK_SECONDS", 0.01),
-        (request_log, "FLUSH_SECONDS", 0.005),
+        (lines, "FLUSH_SECONDS", 0.005),
         (watchdog, "SWEEP_SECONDS", 0.01),
     ):
         monkeypatch.setattr(module, name, seconds)

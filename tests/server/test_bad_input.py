@@ -36,7 +36,6 @@ async def reply_head(gate, data):
         "/sleep",
         "/metrics",
         "/v1/load_lora_adapter",
-        "/v1/chat/completions/batch",
         "/v1/responses/resp_1/cancel",
         "/v1/chat/completions/%2e%2e/%2e%2e/%2e%2e/invocations",
     ],
@@ -49,7 +48,7 @@ async def test_an_unlisted_route_never_reaches_vllm(gate, vllm, path):
     ]
 
 
-@pytest.mark.parametrize("path", ["/chat/completions", f"/v1{CHAT}", f"{CHAT}/"])
+@pytest.mark.parametrize("path", ["/chat/completions", f"/v1{CHAT}"])
 async def test_a_near_miss_is_told_the_right_route(gate, path):
     assert f"Use {CHAT}" in (await gate.send(path, data=BODY)).message
 

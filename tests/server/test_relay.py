@@ -80,7 +80,7 @@ async def test_unknown_fields_roles_and_key_order_reach_vllm(gate, vllm):
 
 async def test_only_allowed_headers_reach_vllm(gate, vllm):
     allowed = {"traceparent": "00-ab-cd-01", "anthropic-beta": "x"}
-    steering = {"X-Vllm-Priority": "-9", "X-data-parallel-rank": "1", "X-Request-Id": "mine"}
+    steering = {"X-Vllm-Priority": "-9", "X-data-parallel-rank": "1"}
     await gate.chat(headers=allowed | steering | {"Cookie": "a=b"}, priority=-9, request_id="mine")
     (call,) = vllm.calls
     assert all(call.headers[name] == value for name, value in allowed.items())

@@ -113,7 +113,7 @@ async def test_a_place_is_held_until_the_last_byte(gate, vllm):
 
 async def test_a_fault_of_ours_is_a_500_that_frees_everything(gate, vllm, monkeypatch, caplog):
     with monkeypatch.context() as patch:
-        patch.setattr("kvgate.gateway.prepare.upstream_body", None)
+        patch.setattr("kvgate.gateway.job.upstream_body", None)
         reply = await gate.chat()
     assert (reply.status, reply.outcome) == (500, "internal_error")
     assert reply.headers["x-request-id"] in caplog.text

@@ -74,6 +74,7 @@ async def test_a_removed_replica_drains_and_a_new_one_takes_over(file, vllm, sta
     assert ((await file.gate.chat(key="sk-a")).status, len(new.calls)) == (200, 1)
     vllm.release()
     assert (await Reply.read(running)).events[-1] == "[DONE]"
+    await until(lambda: not file.gate.proxy.fleet.draining)
     assert vllm.name not in (await file.gate.admin("/metrics")).body.decode()
 
 
@@ -109,3 +110,37 @@ async def test_a_bad_file_is_refused_and_the_old_settings_stay(file, spoil, capl
 async def test_a_change_that_needs_a_restart_says_so(file, caplog):
     await file.change(file.text(admin={"host": "localhost"}))
     assert "The change to admin takes effect at the next restart" in caplog.text
+
+
+async def test_a_changed_key_file_is_reloaded(file, tmp_path):
+    (key := tmp_path / "key").write_text("sk-old\n")
+    await file.change(file.text(tenants={"a": {"api_keys": ["file:key"]}}))
+    await until(lambda: file.gate.proxy.settings.secret_files)
+    assert (await file.gate.chat(key="sk-old")).status == 200
+    key.write_text("sk-new\n")
+    await until(lambda: file.gate.metric("reloads_total", result="applied") == 2)
+    assert [(await file.gate.chat(key=key)).status for key in ("sk-old", "sk-new")] == [401, 200]
+
+
+async def test_reloading_goes_on_after_an_unforeseen_error(file, monkeypatch, caplog):
+    with monkeypatch.context() as patch:
+        patch.setattr(file.gate.proxy, "reconfigure", lambda _: 1 / 0)
+        await file.change(file.text(overload_status=429), "refused")
+    assert "ZeroDivisionError" in caplog.text
+    caplog.clear()
+    await file.change(file.text())
+
+
+async def test_a_removed_replica_is_shown_as_draining_until_it_is_empty(
+    file, vllm, start_vllm, caplog
+):
+    vllm.behaviour, gate = do.held(), file.gate
+    stream = gate.begin(key="sk-a", stream=True)
+    await until(lambda: vllm.calls)
+    await file.change(file.text(upstreams=[(await start_vllm()).url]))
+    assert (await gate.admin("/status")).json["draining"] == [{"name": vllm.name, "num_running": 1}]
+    assert gate.metric("upstream_draining_requests", upstream=vllm.name) == 1
+    vllm.release()
+    assert (await stream).events[-1] == "[DONE]"
+    await until(lambda: f"{vllm.name} has drained" in caplog.text)
+    assert gate.proxy.status().draining == []

@@ -94,6 +94,7 @@ def test_cache_salts_are_stable_secret_and_differ_by_tenant(load):
 
     assert salts("false") == salts("No") == [None, None]
     assert salts("true") == salts("Yes") != salts("true", key="rotated")
+    assert salts("true") == salts("true", key="ka, added")
     assert salts("pepper") == salts("pepper", key="rotated")
     distinct = {*salts("true"), *salts("pepper"), *salts("other")}
     assert [len(bytes.fromhex(salt)) for salt in distinct] == [32] * 6

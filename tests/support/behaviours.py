@@ -48,10 +48,17 @@ def held(after=1):
     return answer(hold_after=after)
 
 
-def status(code, headers=None):
+def status(code, headers=None, message="The engine says no."):
     async def behave(call):
-        body = {"error": {"message": "The engine says no.", "code": code}}
+        body = {"error": {"message": message, "code": code}}
         return web.json_response(body, status=code, headers=headers)
+
+    return behave
+
+
+def replies(body):
+    async def behave(call):
+        return web.json_response(body)
 
     return behave
 

@@ -14,14 +14,15 @@ from dataclasses import dataclass, field
 
 from aiohttp import web
 
+from kvgate.api import API_OF_PATH
 from tests.support.behaviours import answer
 
 _START_TIMES = itertools.count(1_700_000_000)
-_GENERATING = ("chat/completions", "completions", "embeddings", "responses", "messages")
+_NO_ENGINE = ("/tokenize", "/detokenize", "/v1/messages/count_tokens")
 
 
 def tokens_of(body):
-    if "messages" in body:
+    if "messages" in body and all(isinstance(each, dict) for each in body["messages"]):
         text = " ".join(str(message.get("content")) for message in body["messages"])
     else:
         text = str(body.get("prompt") or body.get("input") or "")
@@ -54,6 +55,12 @@ class MockVllm:
     num_engines: int = 1
     api_key: str | None = None
     adapters: tuple = ()
+    unloaded_adapters: tuple = ()  # each is loaded by the first request that names it
+    version: str = "0.35.0"
+    first_rank: int = 0
+    takes_local_ranks: bool = False
+    other_routes: dict = field(default_factory=dict)
+    tls: object = None
     host: str = "127.0.0.1"
     port: int = 0
 
@@ -78,7 +85,7 @@ class MockVllm:
 
     @property
     def url(self):
-        return f"http://{self.host}:{self.port}"
+        return f"{'https' if self.tls else 'http'}://{self.host}:{self.port}"
 
     @property
     def name(self):
@@ -107,7 +114,9 @@ class MockVllm:
         app.router.add_route("*", "/{path:.*}", self._handle)
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01)
         await self._runner.setup()
-        await web.TCPSite(self._runner, self.host, self.port, backlog=1024).start()
+        await web.TCPSite(
+            self._runner, self.host, self.port, backlog=1024, ssl_context=self.tls
+        ).start()
         self.port = self._runner.addresses[0][1]
         return self
 
@@ -127,13 +136,15 @@ class MockVllm:
         guarded = self.api_key and path.startswith("/v1")
         if guarded and request.headers.get("Authorization") != f"Bearer {self.api_key}":
             return web.json_response({"error": "Unauthorized"}, status=401)
-        if path.removeprefix("/v1/") in _GENERATING:
+        if path in self.other_routes:
+            return await self.other_routes[path](request)
+        if path in API_OF_PATH and path not in _NO_ENGINE:
             return await self._generate(request)
         match path:
             case "/health":
                 return web.Response(status=200 if self.healthy else 503)
             case "/version":
-                return web.json_response({"version": "0.35.0"})
+                return web.json_response({"version": self.version})
             case "/v1/models":
                 return web.json_response({"object": "list", "data": self._cards()})
             case "/metrics":
@@ -160,6 +171,11 @@ class MockVllm:
         try:
             if self.hung or self.asleep:
                 await asyncio.Event().wait()
+            if (name := call.body.get("model")) in self.unloaded_adapters:
+                self.adapters = (name,)
+            rank = int(call.headers.get("X-data-parallel-rank", 0))
+            if self.takes_local_ranks and rank >= self.num_engines:
+                return web.json_response({"error": {"message": "Out of range"}}, status=400)
             if call.body.get("model", self.names[0]) not in (*self.names, *self.adapters):
                 return web.json_response({"error": {"message": "No such model"}}, status=404)
             if is_probe:
@@ -186,7 +202,7 @@ class MockVllm:
         self._generated += self.generating
         lines = [f"process_start_time_seconds {self._started_at}"]
         for rank in range(0 if self.metrics == "empty" else self.num_engines):
-            lines += self._engine_lines(f'engine="{rank}"')
+            lines += self._engine_lines(f'engine="{self.first_rank + rank}"')
         return web.Response(text="\n".join(lines) + "\n")
 
     def _engine_lines(self, engine):

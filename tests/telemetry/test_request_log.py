@@ -2,7 +2,7 @@ import json
 import threading
 from datetime import UTC, datetime
 
-from kvgate.telemetry import Record, RequestLog, request_log
+from kvgate.telemetry import Record, RequestLog
 
 TIME = datetime(2030, 1, 2, tzinfo=UTC)
 
@@ -18,10 +18,9 @@ def test_closing_writes_every_line_in_order():
     assert lines[0]["time"] == "2030-01-02T00:00:00Z"
 
 
-def test_a_stalled_reader_costs_lines_and_blocks_nothing(monkeypatch):
-    monkeypatch.setattr(request_log, "_MAX_BACKLOG", 10)
+def test_a_stalled_reader_costs_lines_and_blocks_nothing():
     stalled, resumed = threading.Event(), threading.Event()
-    log = RequestLog(lambda data: (stalled.set(), resumed.wait()))
+    log = RequestLog(lambda data: (stalled.set(), resumed.wait()), max_backlog=10)
     log.add(Record(TIME, "first"))
     stalled.wait()
     for _ in range(25):

@@ -262,3 +262,18 @@ async def test_a_request_that_outlives_its_tenants_limit_is_released_in_the_stor
     (await reserve(a, replace(SINGLE, max_concurrent=None))).settle(NOTHING)
     grant.settle(NOTHING)
     await until(lambda: "sequences" not in str(server.client.hvals("kvgate:v1:tenant:single")))
+
+
+async def test_a_store_that_takes_no_writes_stays_down_and_is_dialled_again(server, proxy):
+    store, quotas = await proxy(lease_seconds=0.2)
+    server.client.execute_command("REPLICAOF", "127.0.0.1", "0")  # as after a failover
+    (await reserve(quotas, METERED, 10)).settle(NOTHING)
+    dialled = server.client.info()["total_connections_received"]
+
+    def has_tried_again():
+        assert not store.up
+        return server.client.info()["total_connections_received"] >= dialled + 3
+
+    await until(has_tried_again)
+    server.client.execute_command("REPLICAOF", "NO", "ONE")
+    await until(lambda: store.up)

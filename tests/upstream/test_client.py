@@ -1,9 +1,9 @@
+import socket
 import time
 
-import aiohttp
 import pytest
 
-from kvgate.upstream import CannotConnect, UpstreamError, VllmClient, connections, open_session
+from kvgate.upstream import Broken, CannotConnect, UpstreamError, VllmClient, open_session, pool
 from tests.support import behaviours as do
 from tests.support.mock_vllm import MockVllm
 from tests.support.waiting import until
@@ -25,29 +25,30 @@ async def client(vllm):
 
 
 async def post(client):
-    reply = await client.connections.post("/v1/completions", b"{}", {}, None)
-    await reply.content.read()
+    reply = await client.connections.send("POST", "/v1/completions", [b"{}"], {}, None)
+    while await reply.read():
+        pass
     client.connections.release(reply)
     return reply
 
 
 async def test_a_connection_is_reused_except_after_a_500(client, vllm):
     vllm.script += [do.status(400), do.status(500), do.answer()]
-    refused, failed, after = [(await post(client)).protocol for _ in range(3)]
+    refused, failed, after = [await post(client) for _ in range(3)]
     assert refused is failed is not after
 
 
 async def test_a_connection_is_not_reused_when_vllm_may_be_closing_it(client, monkeypatch):
     first = await post(client)
-    monkeypatch.setattr(connections, "monotonic", lambda: time.monotonic() + 4)
-    assert (await post(client)).protocol is not first.protocol
-    assert not first.protocol.is_connected()
+    monkeypatch.setattr(pool, "monotonic", lambda: time.monotonic() + 4)
+    assert await post(client) is not first
+    assert not first.is_reusable
 
 
 async def test_a_connection_that_vllm_closed_is_not_reused(client, vllm):
     first = await post(client)
     await vllm.kill()
-    await until(lambda: not first.protocol.is_connected())
+    await until(lambda: not first.is_reusable)
     with pytest.raises(CannotConnect):
         await post(client)
     await vllm.start()
@@ -60,7 +61,7 @@ async def test_a_reply_that_is_not_http_is_a_connection_error(client, vllm):
         await call.released.wait()
 
     vllm.behaviour = babble
-    with pytest.raises(aiohttp.ClientError):
+    with pytest.raises(Broken):
         await post(client)
 
 
@@ -81,3 +82,9 @@ async def test_a_probe_that_the_engine_fails_is_a_failure(client, vllm, code):
 async def test_a_reading_says_how_long_its_scrape_took(client, monkeypatch):
     monkeypatch.setattr("kvgate.upstream.client.monotonic", iter([10.0, 10.25]).__next__)
     assert (await client.scrape()).readings[0].round_trip_seconds == 0.25
+
+
+async def test_a_connection_probes_for_a_host_that_has_vanished(client):
+    link = (await post(client))._transport.get_extra_info("socket")
+    assert link.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+    assert link.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL) <= 10

@@ -10,7 +10,14 @@ from typing import Any
 import orjson
 
 from kvgate_loadtest.sim.live import Choice
-from kvgate_loadtest.sim.requests import Chat, Embedding, Generation, StreamOptions
+from kvgate_loadtest.sim.requests import (
+    Chat,
+    CohereEmbed,
+    Embedding,
+    Generation,
+    Rerank,
+    StreamOptions,
+)
 from kvgate_loadtest.sim.tokenizer import answer_text
 
 EMBEDDING_DIMENSIONS = 64
@@ -84,6 +91,27 @@ def embeddings(body: Embedding, prompts: list[bytes], num_tokens: int) -> Json:
         for index, prompt in enumerate(prompts)
     ]
     return {"object": "list", "data": data, "usage": _usage(num_tokens, 0)}
+
+
+def cohere_embeddings(body: CohereEmbed, prompts: list[bytes], num_tokens: int) -> Json:
+    return {
+        "embeddings": {"float": [_vector(Embedding(), prompt) for prompt in prompts]},
+        "texts": body.texts,
+        "meta": {"api_version": {"version": "2"}, "billed_units": {"input_tokens": num_tokens}},
+        "response_type": "embeddings_by_type",
+    }
+
+
+def ranking(body: Rerank, num_tokens: int) -> Json:
+    """A document's score is the share of the query's words that it has."""
+    words = set(body.query.split())
+    scores = [len(words & set(text.split())) / max(1, len(words)) for text in body.documents]
+    results = [
+        {"index": i, "document": {"text": body.documents[i]}, "relevance_score": scores[i]}
+        for i in sorted(range(len(scores)), key=lambda index: -scores[index])
+    ]
+    usage = {"prompt_tokens": num_tokens, "total_tokens": num_tokens}
+    return {"usage": usage, "results": results[: body.top_n or None]}
 
 
 def _vector(body: Embedding, prompt: bytes) -> list[float] | str:

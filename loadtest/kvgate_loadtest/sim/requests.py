@@ -67,7 +67,7 @@ class Tokenize(_Messages):
     prompt: str | None = None
 
 
-class _EngineRequest(Body):
+class EngineRequest(Body):
     cache_salt: str | None = None
     truncate_prompt_tokens: int | None = Field(default=None, ge=-1)
     truncation_side: Literal["left", "right"] | None = None
@@ -93,11 +93,21 @@ class _EngineRequest(Body):
         return tokens
 
 
-class Embedding(_EngineRequest, _Messages):
+class Embedding(EngineRequest, _Messages):
     input: Prompts | None = None
     add_generation_prompt: bool = False
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(default=None, ge=1, le=8192)
+
+
+class CohereEmbed(EngineRequest):
+    texts: list[str] = Field(min_length=1)
+
+
+class Rerank(EngineRequest):
+    query: str
+    documents: list[str] = Field(min_length=1)
+    top_n: int = Field(default=0, ge=0)
 
 
 class StreamOptions(BaseModel):
@@ -105,7 +115,7 @@ class StreamOptions(BaseModel):
     continuous_usage_stats: bool | None = None
 
 
-class Generation(_EngineRequest):
+class Generation(EngineRequest):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     n: int | None = Field(default=None, ge=1, le=16384)

@@ -47,11 +47,14 @@ class Routes:
         app.router.add_post("/v1/chat/completions", self._chat)
         app.router.add_post("/v1/completions", self._completion)
         app.router.add_post("/v1/embeddings", self._embeddings)
+        app.router.add_post("/v2/embed", self._cohere_embed)
+        for prefix in ("", "/v1", "/v2"):
+            app.router.add_post(f"{prefix}/rerank", self._rerank)
         return app
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        needs_key = self._api_key and request.path.startswith("/v1")
+        needs_key = self._api_key and request.path.startswith(("/v1", "/v2"))
         if needs_key and request.headers.get("Authorization") != f"Bearer {self._api_key}":
             return _json({"error": "Unauthorized"}, 401)
         try:
@@ -101,17 +104,33 @@ class Routes:
 
     async def _embeddings(self, request: web.Request) -> web.Response:
         body = await self._read(request, requests.Embedding)
-        inputs = [
-            body.fit(tokens, self._window, generates=False)
-            for tokens in body.encode_messages_or(body.input)
-        ]
+        prompts, num_tokens = await self._pool(body, body.encode_messages_or(body.input))
+        head = {"id": f"embd-{uuid.uuid4().hex}", "created": int(time.time()), "model": self._model}
+        return _json(head | replies.embeddings(body, prompts, num_tokens))
+
+    async def _cohere_embed(self, request: web.Request) -> web.Response:
+        body = await self._read(request, requests.CohereEmbed)
+        inputs = [tokenizer.encode(text)[: self._window] for text in body.texts]
+        reply = replies.cohere_embeddings(body, *await self._pool(body, inputs))
+        return _json({"id": f"embd-{uuid.uuid4().hex}", **reply})
+
+    async def _rerank(self, request: web.Request) -> web.Response:
+        body = await self._read(request, requests.Rerank)
+        inputs = [tokenizer.encode(f"{body.query} {text}") for text in body.documents]
+        reply = replies.ranking(body, (await self._pool(body, inputs))[1])
+        return _json({"id": f"score-{uuid.uuid4().hex}", "model": self._model, **reply})
+
+    async def _pool(
+        self, body: requests.EngineRequest, inputs: list[list[int]]
+    ) -> tuple[list[bytes], int]:
+        """Gives the prompts, and their tokens in all."""
+        inputs = [body.fit(tokens, self._window, generates=False) for tokens in inputs]
         # The engine only generates, so a prefill and one token stand in for pooling.
         prompts = [_pack(tokens[: self._window - 1]) for tokens in inputs]
         choices = [Choice(index, prompt, 1, 1, "stop") for index, prompt in enumerate(prompts)]
         with self._live.submit(choices, body.cache_salt) as job:
             await job.wait()
-        head = {"id": f"embd-{uuid.uuid4().hex}", "created": int(time.time()), "model": self._model}
-        return _json(head | replies.embeddings(body, prompts, sum(map(len, inputs))))
+        return prompts, sum(map(len, inputs))
 
     async def _generate(
         self, request: web.Request, body: requests.Generation

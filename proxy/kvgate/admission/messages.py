@@ -105,6 +105,7 @@ class Request:
     max_tokens: int  # per sequence, after the window check; 0 for embeddings
     n: int = 1
     stream: bool = False
+    hides_tokens: bool = False  # its stream's events show only some of its progress
     forced_output: bool = False  # the answer will run to `max_tokens`
     cache_namespace: str = ""  # adapter and `cache_salt`: prefixes match only within one
     reads_cache: bool = True
@@ -113,6 +114,7 @@ class Request:
     shadow: bool = False  # start at once, and report what would have happened
     pools: frozenset[str] | None = None  # the only ones that can serve it; None for any
     exact_ids: bool = False  # its prompts are exactly what vLLM will see
+    is_estimate: bool = False  # its prompts may be longer than they really are
 
     # The relay adds to this as events arrive: a call for each would cost too much.
     num_events: int = 0

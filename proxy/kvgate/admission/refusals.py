@@ -43,7 +43,7 @@ def shutting_down() -> Refusal:
 def too_many_sequences(num_sequences: int, max_concurrent: int) -> Refusal:
     message = (
         f"The request has {num_sequences} sequences, and this tenant may run {max_concurrent} at "
-        "once. Lower `n`, or send fewer prompts."
+        "once. Lower `n`."
     )
     return Refusal(Outcome.REQUEST_TOO_LARGE_FOR_TENANT, message)
 

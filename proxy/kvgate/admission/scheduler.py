@@ -177,10 +177,12 @@ class Scheduler:
         return engine.ledger.footprint.room(num_tokens, len(request.prompts)) if engine else 0.0
 
     def _check_size(self, ticket: Ticket) -> None:
+        """A list of prompts or an estimate is not refused: it runs once its tenant has no other."""
         request, policy = ticket.request, ticket.profile.policy
-        if policy.max_concurrent and request.num_sequences > policy.max_concurrent:
-            raise refusals.too_many_sequences(request.num_sequences, policy.max_concurrent)
-        if policy.max_kv_share and self.engines.capacity:
+        if policy.max_concurrent and request.n > policy.max_concurrent:
+            raise refusals.too_many_sequences(request.n, policy.max_concurrent)
+        is_certain = len(request.prompts) == 1 and not request.is_estimate
+        if policy.max_kv_share and self.engines.capacity and is_certain:
             share = int(policy.max_kv_share * self.engines.capacity)
             needed = ticket.num_prompt_tokens + ticket.num_output_tokens * request.forced_output
             # This refusal is final, so a fitted footprint may only speak in the request's favour.

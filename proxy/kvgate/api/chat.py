@@ -8,8 +8,8 @@ from typing import Any
 import xxhash
 
 from kvgate.api.codec import dump_body
-from kvgate.api.demand import Chat, Json, Trait
-from kvgate.api.fields import invalid, must_be, objects, optional, required, take_bool
+from kvgate.api.demand import Chat, Trait
+from kvgate.api.fields import Json, invalid, must_be, objects, optional, required, take_bool
 from kvgate.api.policy import EMBEDS_SUFFIX, FieldPolicy
 
 # Each type of text part, and the key that holds its text.
@@ -54,10 +54,13 @@ def _read_message(chat: Chat, message: Json, where: str, policy: FieldPolicy) ->
     if isinstance(content, list):
         chat.traits.add(Trait.PARTS)
         message["content"] = _read_parts(chat, content, f"{where}.content", policy)
+    elif isinstance(content, dict):  # vLLM takes its keys for the parts
+        chat.traits.add(Trait.PARTS)
+        message["content"], chat.approximate = list(content), True
     elif content is not None and not isinstance(content, str):
         raise must_be("a string, an array of content parts or null", f"{where}.content")
 
-    for call in objects(message.get("tool_calls"), f"{where}.tool_calls"):
+    for call in objects(message.get("tool_calls") or None, f"{where}.tool_calls"):
         chat.traits.add(Trait.TOOL_CALLS)
         required(call, "function", dict, f"{where}.tool_calls[]")
 
@@ -66,8 +69,12 @@ def _read_message(chat: Chat, message: Json, where: str, policy: FieldPolicy) ->
     reasoning = old_reasoning if message.get("reasoning") is None else message["reasoning"]
     if reasoning is not None:
         chat.traits.add(Trait.REASONING)
-        if not isinstance(reasoning, str):
+        if isinstance(reasoning, dict):
             reasoning = _fingerprint(chat, reasoning, f"{where}.reasoning", policy)
+        elif not isinstance(reasoning, str):  # what vLLM makes of it is up to the template
+            parts = reasoning if isinstance(reasoning, list) else []
+            _read_parts(chat, [each for each in parts if isinstance(each, dict)], where, policy)
+            reasoning, chat.approximate = dump_body(reasoning).decode(), True
         message["reasoning"] = reasoning
     return message
 

@@ -1,118 +1,148 @@
-"""JSON in and out, such that every value reaches vLLM as the client meant it.
+"""JSON in and out, such that every value reaches vLLM as the client wrote it.
 
-orjson does the work. It rounds integers beyond 64 bits and refuses floats beyond 1e308, so the
-rare body that may hold one is read again by the standard library.
+A body is checked and cut into its top-level fields without building them. Only the fields that
+kvgate reads become Python objects, which can take thirty times the room of their text.
 """
 
-import json
-import math
-from typing import Any, NoReturn
+import codecs
+from itertools import groupby
+from typing import Any
 
-import orjson
+import msgspec
+import numpy as np
+from msgspec import Raw
 
-from kvgate.api.demand import Json
 from kvgate.api.fields import invalid
 
 MAX_DEPTH = 128
-MAX_CONTAINERS = 200_000  # bounds the time for which one body can hold the event loop
+MAX_FIELDS = 1024
+# These bound the memory and the time that one body can take, here and in vLLM. Each is counted by
+# the characters that mark it.
+MAX_ITEMS = {
+    "objects and arrays": (b"[{", 200_000),
+    "strings and keys": (b'"', 1_000_000),
+    "values": (b",", 3_000_000),
+}
+
+Piece = bytes | memoryview
 
 _TOO_DEEP = f"The request body is nested more than {MAX_DEPTH} levels deep."
 _LONG_LIST = 64
-_PLAIN = frozenset({str, int, bool, type(None)})
-_INT64 = 2**63
+_SCAN_BYTES = 1 << 20
+_UNCOPIED_BYTES = 64 << 10
+_FIELDS = msgspec.json.Decoder(dict[str, Raw])
+_VALUE = msgspec.json.Decoder(float_hook=float)  # so that 1e999 is infinite, as it is for vLLM
+
+dump_body = msgspec.json.encode
 
 
-class _HugeInt(int):
-    pass
+class Body(dict[str, Any]):
+    """A request's fields. Each stays as its text, and is decoded when `get` or `[]` asks for it.
+
+    So a change inside a value reaches vLLM only if that value is assigned again.
+    """
+
+    __slots__ = ("_decoded", "intricacy")
+
+    def __init__(self, fields: dict[str, Any]) -> None:
+        super().__init__(fields)
+        self.intricacy = 0  # the values that were decoded, each weighted by its depth
+        self._decoded: dict[str, Any] = {}
+
+    def __getitem__(self, name: str) -> Any:
+        value = super().__getitem__(name)
+        if type(value) is not Raw:
+            return value
+        if name not in self._decoded:
+            self._decoded[name] = value = _decode(_VALUE, value)
+            if type(value) is list or type(value) is dict:
+                self.intricacy += _intricacy(value)
+        return self._decoded[name]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def forget_decoded(self) -> None:
+        self._decoded.clear()
+
+    def pieces(self) -> list[Piece]:
+        """Its JSON, with no copy made of a large field."""
+        pieces: list[Piece] = []
+        for is_large, fields in groupby(self.items(), lambda field: _is_large(field[1])):
+            if is_large:
+                for name, value in fields:
+                    pieces += b",", dump_body(name) + b":", memoryview(value)
+            else:
+                pieces += b",", dump_body(dict(fields))[1:-1]
+        return [b"{", *pieces[1:], b"}"]
 
 
-class _HugeFloat(float):
-    pass
+def load_body(raw: bytes) -> Body:
+    _check_items(raw)
+    has_mark = raw.startswith(codecs.BOM_UTF8)
+    fields = _decode(_FIELDS, memoryview(raw)[len(codecs.BOM_UTF8) :] if has_mark else raw)
+    if len(fields) > MAX_FIELDS:
+        raise invalid(f"The request body has more than {MAX_FIELDS} fields.")
+    return Body(fields)
 
 
-def load_body(raw: bytes) -> Json:
+def _is_large(value: Any) -> bool:
+    return type(value) is Raw and len(value) > _UNCOPIED_BYTES
+
+
+def _decode(decoder: msgspec.json.Decoder[Any], text: Piece | Raw) -> Any:
     try:
-        body = orjson.loads(raw)
-    except orjson.JSONDecodeError:
-        body = _load_exactly(raw)
-    else:
-        if _check_shape(body):
-            body = _load_exactly(raw)
-    if not isinstance(body, dict):
-        raise invalid("The request body must be a JSON object.")
-    return body
+        return decoder.decode(text)
+    except msgspec.ValidationError as error:
+        if decoder is _FIELDS:
+            raise invalid("The request body must be a JSON object.") from None
+        raise invalid(f"The request body holds a number with too many digits: {error}.") from None
+    except msgspec.DecodeError as error:
+        cause = str(error).removeprefix("JSON is malformed: ")
+        if "surrogate" in cause or "end of hex escape" in cause:
+            cause += ". Was a string cut in the middle of an emoji, leaving a lone surrogate?"
+        raise invalid(f"The request body is not valid JSON in UTF-8: {cause}") from None
+    except UnicodeDecodeError:
+        raise invalid("The request body is not UTF-8.") from None
+    except RecursionError:
+        raise invalid(_TOO_DEEP) from None
 
 
-def dump_body(body: Json) -> bytes:
-    return orjson.dumps(body, default=_dump_huge, option=orjson.OPT_PASSTHROUGH_SUBCLASS)
+def _check_items(raw: bytes) -> None:
+    """Counts the marks that stand outside strings, a part at a time so that other threads run."""
+    if len(raw) <= min(most for _, most in MAX_ITEMS.values()):
+        return
+    counts = dict.fromkeys(MAX_ITEMS, 0)
+    start, is_in_string = 0, False
+    while start < len(raw):
+        part = raw[start : start + _SCAN_BYTES]
+        start += _SCAN_BYTES
+        if b"\\" in part:
+            part = part.replace(b"\\\\", b"").replace(b'\\"', b"")
+            start += part.endswith(b"\\")  # it escapes the first byte of the next part
+        if is_in_string and b'"' not in part:
+            continue
+        chars = np.frombuffer(part, np.uint8)
+        # A string's opening quote counts as inside it, and its closing one does not.
+        is_inside = np.logical_xor.accumulate(chars == ord('"')) ^ is_in_string
+        is_in_string = bool(is_inside[-1]) if part else is_in_string
+        outside = chars[~is_inside].tobytes()
+        for kind, (marks, most) in MAX_ITEMS.items():
+            counts[kind] += sum(map(outside.count, marks))
+            if counts[kind] > most:
+                raise invalid(f"The request body holds more than {most} {kind}.")
 
 
-def _check_shape(body: object) -> bool:
-    """Refuse what is too deep or too intricate. True if a float may be a rounded integer."""
-    rounded = False
-    level: list[Any] = [[body]]
-    num_containers = 0
-    for _ in range(MAX_DEPTH + 1):
+def _intricacy(value: Any) -> int:
+    """A template may print each value on a line of its own, indented by its depth."""
+    total, level = 0, [value]
+    for depth in range(1, MAX_DEPTH):
         below = []
         for container in level:
             values = container.values() if type(container) is dict else container
-            if len(values) > _LONG_LIST and _PLAIN.issuperset(map(type, values)):
-                continue
-            for value in values:
-                kind = type(value)
-                if kind is dict or kind is list:
-                    below.append(value)
-                elif kind is float and abs(value) >= _INT64:
-                    rounded = True
-        if not below:
-            return rounded
-        num_containers += len(below)
-        if num_containers > MAX_CONTAINERS:
-            raise invalid(f"The request body holds more than {MAX_CONTAINERS} objects and arrays.")
-        level = below
+            total += depth * len(values)
+            if len(values) <= _LONG_LIST or not {dict, list}.isdisjoint(map(type, values)):
+                below += [each for each in values if type(each) is dict or type(each) is list]
+        if not (level := below):
+            return total
     raise invalid(_TOO_DEEP)
-
-
-def _load_exactly(raw: bytes) -> Any:
-    try:
-        text = raw.decode("utf-8-sig")
-        body = json.loads(text, parse_int=_int, parse_float=_float, parse_constant=_constant)
-    except UnicodeDecodeError as error:
-        raise invalid(f"The request body is not UTF-8: see byte {error.start}.") from None
-    except json.JSONDecodeError as error:
-        raise invalid(f"The request body is not valid JSON: {error}.") from None
-    except ValueError:
-        raise invalid("The request body holds a number with too many digits.") from None
-    except RecursionError:
-        raise invalid(_TOO_DEEP) from None
-    _check_shape(body)
-    try:
-        dump_body(body)
-    except orjson.JSONEncodeError:
-        raise invalid(
-            "The request body holds a lone surrogate (an escape from \\ud800 to \\udfff without "
-            "its pair), which is not text. Was a string cut in the middle of an emoji?"
-        ) from None
-    return body
-
-
-def _int(text: str) -> int:
-    value = int(text)
-    return value if -_INT64 <= value < _INT64 else _HugeInt(value)
-
-
-def _float(text: str) -> float:
-    value = float(text)
-    return value if math.isfinite(value) else _HugeFloat(value)
-
-
-def _constant(text: str) -> NoReturn:
-    raise invalid(f"The request body is not valid JSON: {text} is not a JSON number.")
-
-
-def _dump_huge(value: object) -> orjson.Fragment:
-    if isinstance(value, _HugeFloat):
-        return orjson.Fragment("1e999" if value > 0 else "-1e999")
-    if isinstance(value, _HugeInt):
-        return orjson.Fragment(str(value))
-    raise TypeError(type(value))

@@ -2,45 +2,10 @@
 
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any
 
-Json = dict[str, Any]
-
-
-class Api(StrEnum):
-    CHAT = "/v1/chat/completions"
-    COMPLETIONS = "/v1/completions"
-    EMBEDDINGS = "/v1/embeddings"
-    RESPONSES = "/v1/responses"
-    MESSAGES = "/v1/messages"
-    COUNT_TOKENS = "/v1/messages/count_tokens"
-    TOKENIZE = "/tokenize"
-    DETOKENIZE = "/detokenize"
-
-    @property
-    def uses_engine(self) -> bool:
-        return self in PROMPT_FIELD
-
-    @property
-    def is_anthropic(self) -> bool:
-        return self in (Api.MESSAGES, Api.COUNT_TOKENS)
-
-
-PROMPT_FIELD = {
-    Api.CHAT: "messages",
-    Api.COMPLETIONS: "prompt",
-    Api.EMBEDDINGS: "input",
-    Api.RESPONSES: "input",
-    Api.MESSAGES: "messages",
-}
-
-# The fields that limit the output. Where a request has several, the first wins.
-LIMIT_FIELDS = {
-    Api.CHAT: ("max_completion_tokens", "max_tokens"),
-    Api.COMPLETIONS: ("max_tokens",),
-    Api.RESPONSES: ("max_output_tokens",),
-    Api.MESSAGES: ("max_tokens",),
-}
+from kvgate.api.codec import Body
+from kvgate.api.fields import Json
+from kvgate.api.routes import Api
 
 
 class Trait(StrEnum):
@@ -86,7 +51,7 @@ Prompt = Chat | str | bytes  # bytes are token ids, packed as by array("I")
 @dataclass(slots=True)
 class Demand:
     api: Api
-    body: Json  # normalised, so that vLLM reads the values that we read
+    body: Body  # normalised, so that vLLM reads the values that we read
     num_bytes: int
     model: str | None = None
     stream: bool = False
@@ -96,6 +61,8 @@ class Demand:
     forced_output: bool = False
     reads_cache: bool = True
     cache_salt: str | None = None
+    tokens_per_event: int = 1  # as the client asked
+    hides_tokens: bool = False  # its stream can be silent while the engine works
 
     prompts: list[Prompt] = field(default_factory=list)
     traits: frozenset[Trait] = frozenset()

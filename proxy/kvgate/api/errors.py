@@ -2,7 +2,9 @@
 
 import orjson
 
-from kvgate.api.demand import Api, Json
+from kvgate.api.fields import Json, as_object
+from kvgate.api.routes import Api
+from kvgate.api.usage import load_object
 from kvgate.outcome import Refusal
 
 ANTHROPIC_ERROR_TYPES = {
@@ -33,15 +35,22 @@ def error_event(api: Api, refusal: Refusal) -> bytes:
     if api is Api.RESPONSES:
         # The API defines the flat fields, but OpenAI's SDK raises only on a nested `error`.
         error = {**error["error"], "type": "error", **error}
-    elif not api.is_anthropic:
+    elif not api.wire.is_anthropic:
         return b"data: %b\n\ndata: [DONE]\n\n" % orjson.dumps(error)
     return b"event: error\ndata: %b\n\n" % orjson.dumps(error)
+
+
+def error_message(body: bytes) -> str:
+    """The reason in an error of vLLM's, if it has one."""
+    reply = load_object(body)
+    message = as_object(reply.get("error")).get("message") or reply.get("message")
+    return message if isinstance(message, str) else ""
 
 
 def _error(api: Api | None, refusal: Refusal, status: int) -> Json:
     # A message may quote a header or a path, and those can hold bytes that are not UTF-8.
     message = refusal.message.encode(errors="replace").decode()
-    if api is not None and api.is_anthropic:
+    if api is not None and api.wire.is_anthropic:
         kind = _type_of(status, ANTHROPIC_ERROR_TYPES)
         return {"type": "error", "error": {"type": kind, "message": message}}
     kind = _type_of(status, _OPENAI_ERROR_TYPES)

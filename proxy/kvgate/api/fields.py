@@ -7,10 +7,10 @@ the same, and write the plain value back, so that the two of us cannot read one 
 import re
 from typing import Any, TypeVar
 
-from kvgate.api.demand import Json
 from kvgate.outcome import Outcome, Refusal
 
 T = TypeVar("T")
+Json = dict[str, Any]
 
 _INTEGER = re.compile(r"\s*([+-]?[0-9]{1,19}(?:_[0-9]{1,19}){0,6})(?:\.0*)?\s*")
 _MAX_INTEGER = 2**63 - 1

@@ -5,8 +5,10 @@ import hashlib
 import numpy as np
 import orjson
 
-from kvgate.api.codec import dump_body
-from kvgate.api.demand import LIMIT_FIELDS, Api, Demand, Json
+from kvgate.api.codec import Body, Piece
+from kvgate.api.demand import Demand
+from kvgate.api.fields import Json
+from kvgate.api.routes import Api
 from kvgate.api.window import OutputLimit
 
 _MIN_THINKING_BUDGET = 1024
@@ -20,13 +22,13 @@ def upstream_body(
     priority: int | None,
     request_id: str,
     cache_salt: str | None,
-) -> bytes:
+) -> list[Piece]:
     api = demand.api
-    body = {**demand.body, "model": model}
+    body = Body({**demand.body, "model": model})
     body.pop("priority", None)
     body.pop("request_id", None)
     if not api.uses_engine:
-        return dump_body(body)
+        return body.pieces()
 
     # The Responses API shows this id to the client as it is.
     body["request_id"] = f"resp_{request_id}" if api is Api.RESPONSES else request_id
@@ -34,13 +36,15 @@ def upstream_body(
         body["priority"] = priority
     if cache_salt is not None:
         body["cache_salt"] = _salt(cache_salt, demand)
-    if limit is not None and limit.lowered:
+    if limit is not None and limit.lifted:
+        body |= dict.fromkeys(api.wire.limit_fields)
+    elif limit is not None and limit.lowered:
         _lower_limit(api, body, limit.max_tokens)
-    if demand.stream and not demand.wants_usage and api in (Api.CHAT, Api.COMPLETIONS):
+    if demand.stream and not demand.wants_usage and api.wire.delta_mark is None:
         options = {**(body.get("stream_options") or {}), "include_usage": True}
         options.pop("continuous_usage_stats", None)  # asking for usage would switch it on
         body["stream_options"] = options
-    return dump_body(body)
+    return body.pieces()
 
 
 def slice_body(
@@ -74,7 +78,7 @@ def _salt(tenants: str | None, demand: Demand) -> str | None:
 
 def _lower_limit(api: Api, body: Json, max_tokens: int) -> None:
     """Lower the limit, and with it the fields that vLLM requires to stay below it."""
-    names = LIMIT_FIELDS[api]
+    names = api.wire.limit_fields
     for name in [name for name in names if name in body] or names[-1:]:
         body[name] = max_tokens
     if body.get("min_tokens", 0) > max_tokens:

@@ -4,8 +4,8 @@ from typing import Any
 
 from kvgate.api.chat import read_chat
 from kvgate.api.codec import dump_body
-from kvgate.api.demand import Chat, Json, Trait
-from kvgate.api.fields import as_object, must_be, objects, optional, required
+from kvgate.api.demand import Chat, Trait
+from kvgate.api.fields import Json, as_object, must_be, objects, optional, required
 from kvgate.api.policy import FieldPolicy
 
 # Claude Code opens its system prompt with this and a value that changes on every request.

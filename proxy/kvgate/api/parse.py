@@ -1,20 +1,21 @@
 """From a request body to its demand."""
 
-from array import array
 from collections.abc import Callable
-from typing import Any
 
+from kvgate.api import prompts
 from kvgate.api.chat import read_chat
 from kvgate.api.codec import load_body
-from kvgate.api.demand import LIMIT_FIELDS, Api, Chat, Demand, Prompt, Trait
-from kvgate.api.fields import invalid, must_be, optional, required, take_bool, take_int
+from kvgate.api.demand import Chat, Demand, Trait
+from kvgate.api.fields import Json, invalid, must_be, optional, required, take_bool, take_int
 from kvgate.api.messages import read_messages
 from kvgate.api.policy import FieldPolicy
 from kvgate.api.responses import read_responses
+from kvgate.api.routes import Api
+from kvgate.outcome import Refusal
 
+MAX_INPUTS = 65_536  # to embed, classify or score in one request
 # A `min_tokens` up to this only guards against an empty answer, and says little of its length.
 _SMALL_MIN_TOKENS = 16
-_PROMPT_SHAPES = "a string, an array of token ids, or an array of either"
 
 
 def parse_request(api: Api, raw: bytes, policy: FieldPolicy) -> Demand:
@@ -22,23 +23,28 @@ def parse_request(api: Api, raw: bytes, policy: FieldPolicy) -> Demand:
     demand = Demand(api, body, len(raw), model=optional(body, "model", str) or None)
     demand.approximate = policy.check_body(body)
     _READERS[api](demand, policy)
-    if not api.uses_engine:
-        return demand
+    if api.uses_engine:
+        _read_engine_fields(demand, policy)
+    body.forget_decoded()
+    return demand
 
-    if api is not Api.EMBEDDINGS:
+
+def _read_engine_fields(demand: Demand, policy: FieldPolicy) -> None:
+    body = demand.body
+    if demand.api.generates:
         _read_output(demand)
     demand.cache_salt = optional(body, "cache_salt", str)
     if demand.cache_salt == "":
         raise must_be("a string that is not empty", "cache_salt")
     num_sequences = len(demand.prompts) * demand.n
-    if num_sequences > policy.max_sequences:
+    most = policy.max_sequences if demand.api.generates else max(policy.max_sequences, MAX_INPUTS)
+    if num_sequences > most:
         raise invalid(
             f"The request needs {num_sequences} sequences (prompts times `n`), and one request "
-            f"may have {policy.max_sequences}. Split it up.",
+            f"may have {most}. Split it up.",
             "n" if demand.n > 1 else None,
         )
     _gather_traits(demand)
-    return demand
 
 
 def _read_chat(demand: Demand, policy: FieldPolicy) -> None:
@@ -51,11 +57,11 @@ def _read_chat(demand: Demand, policy: FieldPolicy) -> None:
 def _read_completions(demand: Demand, policy: FieldPolicy) -> None:
     body = demand.body
     if body.get("prompt") not in (None, ""):
-        demand.prompts = _read_prompts(body["prompt"], "prompt")
+        demand.prompts = prompts.read_prompts(body["prompt"], "prompt")
     elif "prompt_embeds" in body:
         demand.prompts = [str(body["prompt_embeds"])]
     else:
-        raise must_be(f"{_PROMPT_SHAPES}, and not empty", "prompt")
+        raise must_be(f"{prompts.PROMPT_SHAPES}, and not empty", "prompt")
     if suffix := optional(body, "suffix", str):
         demand.approximate = True
         if isinstance(first := demand.prompts[0], str):
@@ -64,18 +70,11 @@ def _read_completions(demand: Demand, policy: FieldPolicy) -> None:
     _read_sampling(demand, echo_scores_prompt=body.get("logprobs") is not None)
 
 
-def _read_embeddings(demand: Demand, policy: FieldPolicy) -> None:
+def _read_chat_batch(demand: Demand, policy: FieldPolicy) -> None:
     body = demand.body
-    is_chat = body.get("messages") is not None
-    if not is_chat:
-        demand.prompts = _read_prompts(body.get("input"), "input")
-    elif body.get("input") is None:
-        demand.prompts = [read_chat(body, policy, generates=False)]
-    else:
-        raise invalid("Give either `input` or `messages`, not both.", "input")
-    demand.add_special_tokens = take_bool(body, "add_special_tokens", default=not is_chat)
-    demand.pads_to_window = body.get("padding") == "max_length"
-    _read_truncation(demand, default_side="right")
+    demand.prompts = prompts.read_conversations(body, body.get("messages"), policy, generates=True)
+    demand.add_special_tokens = take_bool(body, "add_special_tokens")
+    _read_sampling(demand, echo_scores_prompt=body.get("top_logprobs", 0) is not None)
 
 
 def _read_responses(demand: Demand, policy: FieldPolicy) -> None:
@@ -104,13 +103,19 @@ def _check_tokenize(demand: Demand, policy: FieldPolicy) -> None:
 
 
 def _check_detokenize(demand: Demand, policy: FieldPolicy) -> None:
-    _pack(required(demand.body, "tokens", list), "tokens", "an array of token ids")
+    prompts.pack(required(demand.body, "tokens", list), "tokens", "an array of token ids")
 
 
 _READERS: dict[Api, Callable[[Demand, FieldPolicy], None]] = {
     Api.CHAT: _read_chat,
     Api.COMPLETIONS: _read_completions,
-    Api.EMBEDDINGS: _read_embeddings,
+    Api.CHAT_BATCH: _read_chat_batch,
+    Api.EMBEDDINGS: prompts.read_inputs,
+    Api.CLASSIFY: prompts.read_inputs,
+    Api.POOLING: prompts.read_inputs,
+    Api.COHERE_EMBED: prompts.read_cohere_embed,
+    Api.RERANK: prompts.read_rerank,
+    Api.SCORE: prompts.read_score,
     Api.RESPONSES: _read_responses,
     Api.MESSAGES: _read_messages,
     Api.COUNT_TOKENS: _check_count_tokens,
@@ -119,48 +124,35 @@ _READERS: dict[Api, Callable[[Demand, FieldPolicy], None]] = {
 }
 
 
-def _read_prompts(given: Any, param: str) -> list[Prompt]:
-    if isinstance(given, str):
-        return [given]
-    if not isinstance(given, list) or not given:
-        raise must_be(f"{_PROMPT_SHAPES}, and not empty", param)
-    kinds = set(map(type, given))
-    if kinds == {str}:
-        return list(given)
-    return [_pack(ids, param, _PROMPT_SHAPES) for ids in (given if kinds == {list} else [given])]
-
-
-def _pack(ids: list[Any], param: str, expected: str) -> bytes:
-    try:
-        return array("I", ids).tobytes()
-    except TypeError:
-        raise must_be(expected, param) from None
-    except OverflowError:
-        raise invalid(f"`{param}` holds a token id that is out of range.", param) from None
-
-
 def _read_sampling(demand: Demand, *, echo_scores_prompt: bool) -> None:
     """The fields that only chat and text completions have."""
     body = demand.body
     # A beam search is `n` wide. Old engines run `best_of` sequences and return `n` of them.
-    demand.n = max(take_int(body, "n", minimum=1) or 1, take_int(body, "best_of", minimum=1) or 1)
+    demand.n = max(take_int(body, "n", minimum=1) or 1, _best_of(body))
     scores_prompt = take_bool(body, "echo") and echo_scores_prompt
     demand.reads_cache = not scores_prompt and body.get("prompt_logprobs") is None
     if options := optional(body, "stream_options", dict):
         demand.wants_usage = take_bool(options, "include_usage")
-    _read_truncation(demand, default_side="left")
+    prompts.read_truncation(demand, default_side="left")
 
 
-def _read_truncation(demand: Demand, default_side: str) -> None:
-    demand.truncate_tokens = take_int(demand.body, "truncate_prompt_tokens", minimum=-1)
-    demand.truncation_keeps_end = (demand.body.get("truncation_side") or default_side) == "left"
+def _best_of(body: Json) -> int:
+    """Current vLLM ignores the field, so any value is valid."""
+    try:
+        return take_int(body, "best_of", minimum=1) or 1
+    except Refusal:
+        return 1
 
 
 def _read_output(demand: Demand) -> None:
     body = demand.body
     demand.stream = take_bool(body, "stream")
+    interval = take_int(body, "stream_interval", minimum=1) or 1
+    demand.tokens_per_event = 1 if demand.api.wire.delta_mark else interval  # others ignore it
+    shows_reasoning = take_bool(body, "include_reasoning", default=True)
+    demand.hides_tokens = demand.tokens_per_event > 1 or not shows_reasoning
     only_echoes = demand.api is Api.COMPLETIONS and body.get("echo", False)
-    for name in LIMIT_FIELDS[demand.api]:
+    for name in demand.api.wire.limit_fields:
         if demand.max_tokens is None:
             demand.max_tokens = take_int(body, name, minimum=0 if only_echoes else 1)
         elif name in body:
@@ -182,11 +174,12 @@ def _read_output(demand: Demand) -> None:
 def _gather_traits(demand: Demand) -> None:
     first = demand.prompts[0]
     if isinstance(first, Chat):
-        demand.approximate |= first.approximate
-        traits = set(first.traits)
+        chats = [prompt for prompt in demand.prompts if isinstance(prompt, Chat)]
+        demand.approximate |= any(chat.approximate for chat in chats)
+        traits = {trait for chat in chats for trait in chat.traits}
     else:
         traits = {Trait.TEXT if isinstance(first, str) else Trait.TOKEN_IDS}
-    if demand.api is Api.EMBEDDINGS:
+    if not demand.api.generates:
         traits.add(Trait.EMBEDDINGS)
     if demand.truncate_tokens is not None:
         traits.add(Trait.TRUNCATION)

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from kvgate.api.demand import Json
+from kvgate.api.fields import Json
 from kvgate.outcome import Outcome, Refusal
 
 # Each with whether it changes the prompt, where the operator allows it.
@@ -55,6 +55,10 @@ class FieldPolicy:
                 changes_prompt |= _GUARDED_FIELDS.get(name, True)
             else:
                 del body[name]
+        kwargs = body.get("chat_template_kwargs")
+        if isinstance(kwargs, dict) and not _STEERING_KWARGS.isdisjoint(kwargs):
+            self.template_variables(kwargs)
+            body["chat_template_kwargs"] = kwargs
         return changes_prompt
 
     def template_variables(self, kwargs: Json) -> Json:

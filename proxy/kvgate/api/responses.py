@@ -5,8 +5,8 @@ from typing import Any
 
 from kvgate.api.chat import read_chat
 from kvgate.api.codec import dump_body
-from kvgate.api.demand import Chat, Json, Trait
-from kvgate.api.fields import must_be, objects, optional, required
+from kvgate.api.demand import Chat, Trait
+from kvgate.api.fields import Json, must_be, objects, optional, required
 from kvgate.api.policy import FieldPolicy
 
 _CALLS = ("function_call", "custom_tool_call")

@@ -9,17 +9,17 @@ import re
 from dataclasses import dataclass
 
 from kvgate.admission.messages import Usage
-from kvgate.api.demand import Api, Demand, Json
+from kvgate.api.demand import Demand
 from kvgate.api.errors import ANTHROPIC_ERROR_TYPES
-from kvgate.api.fields import as_object
-from kvgate.api.usage import load_object, read_usage, with_limited_cached
+from kvgate.api.fields import Json, as_object
+from kvgate.api.routes import Api
+from kvgate.api.usage import engine_gave_up, load_object, read_usage, with_limited_cached
 
 _EVENT_END = re.compile(rb"\n\r?\n")
 _DATA_LINE = re.compile(rb"^data: ?([^\r\n]*)", re.MULTILINE)
+_UNUSUAL = re.compile(rb'"(?:error"|abort"|usage"(?!:null))')
 _STATUS_OF_TYPE = {kind: status for status, kind in ANTHROPIC_ERROR_TYPES.items()}
 
-# How the name of an event that carries a token ends. No JSON string can hold its line break.
-_DELTA_MARKS = {Api.RESPONSES: b".delta\ndata:", Api.MESSAGES: b"_block_delta\ndata:"}
 # vLLM sends these while the request may still be queued.
 _BEFORE_OUTPUT = ("response.created", "response.queued", "response.in_progress", "ping")
 
@@ -35,13 +35,25 @@ class StreamReader:
         self.num_events = 0  # of output; none until prefill has ended
         self.usage: Usage | None = None
         self.done = False
+        self.gave_up = False  # the engine ended an answer early, and reported no error
         self.error: StreamError | None = None
         self.max_cached_tokens = max_cached_tokens  # for the client to see; `usage` stays vLLM's
         self._api = demand.api
         self._wants_usage = demand.wants_usage
-        self._delta_mark = _DELTA_MARKS.get(demand.api)
+        self._delta_mark = demand.api.wire.delta_mark
+        self._tokens_per_event = demand.tokens_per_event
+        # Each choice opens with one token, whatever the interval, and a chat with its role too.
+        self._num_opening_events = demand.n * (2 if demand.api is Api.CHAT else 1)
         self._partial_event = bytearray()
         self._usage_so_far: Json = {}
+
+    @property
+    def progress(self) -> int:
+        """The events so far, counting one as several if the client asked for that."""
+        if self._tokens_per_event == 1:
+            return self.num_events
+        later = max(0, self.num_events - self._num_opening_events)
+        return self.num_events + later * (self._tokens_per_event - 1)
 
     def feed(self, chunk: bytes) -> bytes:
         """The whole events that `chunk` completes, as the client is to get them."""
@@ -60,8 +72,7 @@ class StreamReader:
             ordinary = (
                 events.startswith(b"data:")
                 and (num_events == 1 or events.count(b"}\n\ndata:") == num_events - 1)
-                and events.find(b'"error"') < 0
-                and events.count(b'"usage"') == events.count(b'"usage":null')
+                and not _UNUSUAL.search(events)
             )
         if ordinary:
             self.num_events += num_events
@@ -98,6 +109,7 @@ class StreamReader:
         if payload.get("error") or "error" in (payload.get("type"), payload.get("object")):
             self.error = _read_error(payload.get("error") or payload)
         elif self._delta_mark is None:
+            self.gave_up |= engine_gave_up(data)
             return self._read_completion_chunk(payload)
         else:
             self._read_typed_event(payload)
@@ -117,6 +129,7 @@ class StreamReader:
         response = as_object(payload.get("response"))
         if kind in ("response.completed", "response.incomplete"):
             self._usage_so_far = as_object(response.get("usage"))
+            self.gave_up = response.get("status") == "cancelled"
             self._finish()
         elif kind == "response.failed":
             self.error = _read_error(response.get("error"))

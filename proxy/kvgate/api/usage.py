@@ -1,29 +1,68 @@
 """Token usage, as each API reports it."""
 
+import json
+import re
 from typing import Any
 
 import orjson
 
 from kvgate.admission.messages import Usage
-from kvgate.api.demand import Api, Json
-from kvgate.api.fields import as_object
+from kvgate.api.fields import Json, as_object
+from kvgate.api.routes import Api
 
-_TAIL_BYTES = 2048
-# Where a usage keeps its cache figures, and their names: tokens read, and tokens written.
-_CACHE_KEYS = {
-    Api.CHAT: ("prompt_tokens_details", "cached_tokens", "created_cache_tokens"),
-    Api.RESPONSES: ("input_tokens_details", "cached_tokens", "cache_write_tokens"),
-    Api.MESSAGES: (None, "cache_read_input_tokens", "cache_creation_input_tokens"),
-}
+_MAX_USAGE_BYTES = 4096
+_MAX_KEY_BYTES = 32
+# No JSON string can hold a bare quote, so the model's text cannot pass for this.
+_GAVE_UP = re.compile(rb'"finish_reason": ?"(?:abort|error)"')
 
 
 def usage_of_reply(api: Api, body: bytes) -> Usage | None:
-    if api is Api.EMBEDDINGS and len(body) > _TAIL_BYTES:
-        # Megabytes of vectors come first, and parsing them would stall every stream.
-        start = body.rfind(b'"usage"', -_TAIL_BYTES)
-        if start >= 0 and (tail := load_object(b"{" + body[start:])):
-            return read_usage(api, tail.get("usage"))
-    return read_usage(api, load_object(body).get("usage"))
+    reply = load_object(body)
+    holder = api.wire.usage.holder
+    return read_usage(api, reply.get(holder) or as_object(reply.get("meta")).get(holder))
+
+
+def engine_gave_up(data: bytes) -> bool:
+    """Whether a reply or an event has an answer that vLLM ended for a reason of its own."""
+    return _GAVE_UP.search(data) is not None
+
+
+class LargeReply:
+    """Finds the usage in a reply that is passed on piece by piece, without parsing the rest.
+
+    Objects that echo the request come before it, so the last one that looks like a usage counts.
+    """
+
+    def __init__(self, api: Api, max_cached_tokens: int | None) -> None:
+        self.usage: Usage | None = None
+        self.gave_up = False
+        self._api, self._max_cached_tokens = api, max_cached_tokens
+        self._key = re.compile(rb'"%b": ?(?=\{)' % api.wire.usage.holder.encode())
+        self._held = b""
+
+    def feed(self, chunk: bytes) -> bytes:
+        """What can go to the client now. An empty chunk ends the reply."""
+        data, passed, start = self._held + chunk, list[bytes](), 0
+        self.gave_up |= engine_gave_up(data)
+        ready = len(data) - _MAX_USAGE_BYTES - _MAX_KEY_BYTES if chunk else len(data)
+        while (key := self._key.search(data, start)) and key.start() < ready:
+            usage, size = self._read(data[key.end() : key.end() + _MAX_USAGE_BYTES])
+            passed += data[start : key.end()], usage
+            start = key.end() + size
+        ready = max(start, ready)
+        self._held = data[ready:]
+        return b"".join([*passed, data[start:ready]])
+
+    def _read(self, text: bytes) -> tuple[bytes, int]:
+        """The object that the text starts with, as the client is to get it, and its old size."""
+        try:
+            usage, size = json.JSONDecoder().raw_decode(text.decode("latin-1"))
+        except (ValueError, RecursionError):
+            return b"", 0
+        self.usage = read_usage(self._api, usage) or self.usage
+        most = self._max_cached_tokens
+        is_changed = most is not None and _limit_cached(self._api, usage, most)
+        return orjson.dumps(usage) if is_changed else text[:size], size
 
 
 def with_limited_cached(api: Api, data: bytes, max_tokens: int) -> bytes:
@@ -32,40 +71,34 @@ def with_limited_cached(api: Api, data: bytes, max_tokens: int) -> bytes:
     vLLM counts our slices as a hit. For the client they were written to the cache by its request.
     """
     reply = load_object(data)
-    return orjson.dumps(reply) if _limit_cached(api, reply, max_tokens) else data
+    holder = as_object(reply.get("response") or reply.get("message")) or reply
+    is_changed = _limit_cached(api, as_object(holder.get("usage")), max_tokens)
+    return orjson.dumps(reply) if is_changed else data
 
 
 def read_usage(api: Api, usage: Any) -> Usage | None:
-    if api is Api.MESSAGES or api is Api.RESPONSES:
-        prompt_key, output_key = "input_tokens", "output_tokens"
-    else:
-        prompt_key, output_key = "prompt_tokens", "completion_tokens"
-    prompt = _count(usage, prompt_key)
+    keys = api.wire.usage
+    prompt = _count(usage, keys.prompt)
     if prompt is None:
         return None
-    if api is Api.MESSAGES:
-        # Anthropic's input is only what the cache had no part in.
-        cached = _count(usage, "cache_read_input_tokens")
-        prompt += (cached or 0) + (_count(usage, "cache_creation_input_tokens") or 0)
-    else:
-        cached = _count(usage.get(f"{prompt_key}_details"), "cached_tokens")
-    return Usage(prompt, _count(usage, output_key) or 0, cached)
+    cached = _count(usage.get(keys.details) if keys.details else usage, keys.cache_read)
+    if api.wire.is_anthropic:  # its input is only what the cache had no part in
+        prompt += (cached or 0) + (_count(usage, keys.cache_written) or 0)
+    return Usage(prompt, _count(usage, keys.output) or 0, cached)
 
 
-def _limit_cached(api: Api, reply: Json, max_tokens: int) -> bool:
+def _limit_cached(api: Api, usage: Json, max_tokens: int) -> bool:
     """Gives whether it has changed anything."""
-    holder = as_object(reply.get("response") or reply.get("message")) or reply
-    usage = as_object(holder.get("usage"))
-    details_key, read_key, written_key = _CACHE_KEYS.get(api, _CACHE_KEYS[Api.CHAT])
-    details = as_object(usage.get(details_key)) if details_key else usage
-    excess = (_count(details, read_key) or 0) - max_tokens
+    keys = api.wire.usage
+    details = as_object(usage.get(keys.details)) if keys.details else usage
+    excess = (_count(details, keys.cache_read) or 0) - max_tokens
     if excess <= 0:
         return False
-    details[read_key] = max_tokens
-    if _count(details, written_key) is not None:
-        details[written_key] += excess
-    elif api is Api.MESSAGES:  # its three kinds of input add up to the prompt
-        usage["input_tokens"] = (_count(usage, "input_tokens") or 0) + excess
+    details[keys.cache_read] = max_tokens
+    if _count(details, keys.cache_written) is not None:
+        details[keys.cache_written] += excess
+    elif api.wire.is_anthropic:  # its three kinds of input add up to the prompt
+        usage[keys.prompt] = (_count(usage, keys.prompt) or 0) + excess
     if (turns := details.get("cached_tokens_per_turn")) and isinstance(turns, list):
         turns[0] = max_tokens
     return True

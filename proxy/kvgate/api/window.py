@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from kvgate.api.demand import LIMIT_FIELDS, PROMPT_FIELD, Api, Demand
+from kvgate.api.demand import Demand
+from kvgate.api.routes import Api
 from kvgate.outcome import Outcome, Refusal
 
 _COMPLETIONS_DEFAULT_TOKENS = 16
@@ -12,6 +13,7 @@ _COMPLETIONS_DEFAULT_TOKENS = 16
 class OutputLimit:
     max_tokens: int  # the most that one sequence can produce
     lowered: bool = False  # we lowered or supplied it, so vLLM and the client must be told
+    lifted: bool = False  # vLLM found less room than our limit, so it is sent none
 
 
 def check_window(
@@ -22,11 +24,13 @@ def check_window(
     window: int,
     clamp: bool,
     max_output_tokens: int | None,
+    is_partial: bool = False,
 ) -> OutputLimit:
+    """`is_partial` says that counting stopped early, since the prompt was far too long."""
     room = window - longest_prompt_tokens
-    generates = demand.api in LIMIT_FIELDS
+    generates = demand.api.generates
     if exact and room < (1 if generates else 0):
-        raise _prompt_too_long(demand, longest_prompt_tokens, window)
+        raise _prompt_too_long(demand, longest_prompt_tokens, window, is_partial)
     if not generates:
         return OutputLimit(0)
 
@@ -52,21 +56,21 @@ def check_window(
 # Clients recognise an overflow, and then compact their history, by the opening words.
 
 
-def _prompt_too_long(demand: Demand, prompt: int, window: int) -> Refusal:
-    if demand.api.is_anthropic:
+def _prompt_too_long(demand: Demand, prompt: int, window: int, is_partial: bool) -> Refusal:
+    if demand.api.wire.is_anthropic:
         return _overflow(demand, f"prompt is too long: {prompt} tokens > {window - 1} maximum")
-    if demand.max_tokens is None:
-        need = f"The prompt has {prompt} tokens."
+    if demand.max_tokens is None or is_partial:
+        need = f"The prompt has {'at least ' * is_partial}{prompt} tokens."
     else:
         need = _need(prompt, demand.max_tokens)
-    advice = "Shorten the prompt" + (": no output fits." if demand.api in LIMIT_FIELDS else ".")
+    advice = "Shorten the prompt" + (": no output fits." if demand.api.generates else ".")
     return _overflow(demand, f"{_opening(window)} {need} {advice}")
 
 
 def _limit_too_high(demand: Demand, prompt: int, limit: int, window: int) -> Refusal:
-    name = next(name for name in LIMIT_FIELDS[demand.api] if name in demand.body)
+    name = next(name for name in demand.api.wire.limit_fields if name in demand.body)
     advice = f"Shorten the prompt, or set `{name}` to at most {window - prompt}."
-    if demand.api.is_anthropic:
+    if demand.api.wire.is_anthropic:
         opening = "input length and `max_tokens` exceed context limit:"
         return _overflow(demand, f"{opening} {prompt} + {limit} > {window}. {advice}")
     return _overflow(demand, f"{_opening(window)} {_need(prompt, limit)} {advice}")
@@ -81,4 +85,4 @@ def _need(prompt: int, output: int) -> str:
 
 
 def _overflow(demand: Demand, message: str) -> Refusal:
-    return Refusal(Outcome.CONTEXT_LENGTH_EXCEEDED, message, param=PROMPT_FIELD[demand.api])
+    return Refusal(Outcome.CONTEXT_LENGTH_EXCEEDED, message, param=demand.api.wire.prompt_field)

@@ -25,7 +25,14 @@ def fail(message: object, code: int = EXIT_FAILED) -> NoReturn:
 
 def set_up_logging() -> None:
     """Messages for people go to stderr, which leaves stdout to the request log."""
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    from kvgate.telemetry.lines import StderrHandler
+
+    logging.basicConfig(
+        format="%(asctime)s %(levelname)s %(message)s",
+        datefmt="%Y-%m-%d %H:%M:%S",
+        handlers=[StderrHandler()],
+    )
+    logging.captureWarnings(True)
     logging.getLogger("kvgate").setLevel(logging.INFO)
 
 

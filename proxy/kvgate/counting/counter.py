@@ -8,16 +8,17 @@ from dataclasses import dataclass
 from typing import cast
 
 from kvgate.admission.messages import TOKEN_BYTES
-from kvgate.api import Api, Chat, Demand, Trait
-from kvgate.api.demand import PROMPT_FIELD
-from kvgate.counting.backlog import Lane
-from kvgate.counting.encoder import QUICK_CHARS
+from kvgate.api import Chat, Demand, Prompt, Trait
+from kvgate.counting.encoder import QUICK_CHARS, TooLong
 from kvgate.counting.estimate import MEDIA_TOKENS, estimate, padded
+from kvgate.counting.lane import BUSY, Lane
 from kvgate.counting.local import LocalTokenizer
 from kvgate.counting.remote import TIMEOUT_SECONDS, RemoteTokenizer
+from kvgate.counting.size import longest_of_oversized
 from kvgate.counting.template import TemplateRejection
 from kvgate.counting.trust import Trust, describe
 from kvgate.outcome import Outcome, Refusal
+from kvgate.turns import GRACE_SECONDS, Caller, Turns
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +27,14 @@ log = logging.getLogger(__name__)
 _INLINE_CONVERSATION_BYTES = 256 << 10
 _INLINE_ITEMS = 128  # messages or prompts
 # Larger bodies have a lane of their own, so that ordinary requests never wait behind one.
-_LARGE_BYTES = 512 << 10
+LARGE_BYTES = 256 << 10
+_INLINE_INTRICACY = 20_000
+_NUM_SMALL_AT_ONCE = 16
+_MAX_REMOTE_PROMPTS = 256  # each takes a call
+# Counting stops at twice the window, or here. So a prompt that nearly fits is told its true size.
+_MIN_STOP_TOKENS = 1 << 16
+# Filling for media and padding costs us memory and the client none. This bounds it in one request.
+_MAX_FILLED_TOKENS = 4 << 20
 
 
 @dataclass(slots=True)
@@ -36,6 +44,7 @@ class Counted:
     # What each way of counting made of the request, to be checked against vLLM's usage.
     local_tokens: int | None = None
     remote_tokens: int | None = None
+    is_partial: bool = False  # counting stopped at a prompt that is far too long
 
     @property
     def num_tokens(self) -> int:
@@ -51,12 +60,14 @@ class Counter:
         self, window: int, remote: RemoteTokenizer, local: LocalTokenizer | None, trust: Trust
     ) -> None:
         """`trust` is in `local`. It must rule out whatever `local` cannot count."""
+        # Hold one of these while a small body is parsed and counted, which takes memory.
+        self.places = Turns(_NUM_SMALL_AT_ONCE, BUSY)
         self._window = window
         self._remote = remote
         self._local = local
         self._local_trust = trust
         self._remote_trust = Trust()
-        self._small_lane = Lane(num_remote_calls=16)
+        self._small_lane = Lane(_NUM_SMALL_AT_ONCE)
         self._large_lane = Lane(num_remote_calls=1)
         has_chat = local is None or local.template is not None
         self._usual = frozenset({Trait.CHAT if has_chat else Trait.TEXT})
@@ -80,23 +91,46 @@ class Counter:
             source += f"; inexact for {', '.join(kinds)}"
         return source
 
-    async def count(self, demand: Demand) -> Counted:
+    def count_at_once(self, demand: Demand) -> Counted | None:
+        """None if it would take long."""
         if not demand.prompts:
             return Counted([], exact=True)
+        trusted = self._local_trust.believes(demand.traits)
         if Trait.TOKEN_IDS in demand.traits:
             ids = self._fit(demand, cast(list[bytes], demand.prompts))
-            exact = self._local_trust.believes(demand.traits)
-            return self._result(demand, ids, exact, local=ids)
-
-        trusted = self._local_trust.believes(demand.traits)
+            return self._result(demand, ids, trusted, local=ids)
         if trusted and self._is_quick(demand):
-            # Whatever goes wrong here is tried again, and dealt with, below.
+            # Whatever goes wrong here is tried again, and dealt with, by `count`.
             with contextlib.suppress(Exception):
                 ids = self._encode_locally(demand, quickly=True)
                 return self._result(demand, ids, exact=True, local=ids)
-        lane = self._large_lane if demand.num_bytes > _LARGE_BYTES else self._small_lane
-        with lane.place(demand.num_bytes):
-            return await self._count_in(lane, demand, trusted)
+        return None
+
+    async def count(self, demand: Demand, caller: Caller | None = None) -> Counted:
+        return self.count_at_once(demand) or await self.count_in_turn(demand, caller or Caller())
+
+    async def count_in_turn(self, demand: Demand, caller: Caller) -> Counted:
+        lane = self._large_lane if demand.num_bytes > LARGE_BYTES else self._small_lane
+        trusted = self._local_trust.believes(demand.traits)
+        local = await lane.run(lambda: self._try_locally(demand, trusted), caller)
+        if isinstance(local, Counted):
+            return local
+        if local is not None and trusted:
+            return self._result(demand, local, exact=True, local=local)
+
+        remote = await self._try_remotely(lane, demand, caller)
+        if remote is not None:
+            first = demand.prompts[0]
+            # What vLLM does with these depends on a template that we may not have.
+            is_guess = isinstance(first, Chat) and (
+                first.may_merge_system or first.thinking_disabled
+            )
+            exact = not is_guess and self._remote_trust.believes(demand.traits)
+            return self._result(demand, remote, exact, local, None if is_guess else remote)
+        if local is not None:
+            return self._result(demand, local, exact=False, local=local)
+        # A count that has come this far is not refused for the time that vLLM took.
+        return await lane.run(lambda: self._estimated(demand), Caller(caller.tenant, caller.rank))
 
     def verify(self, demand: Demand, counted: Counted, usage_prompt_tokens: int) -> bool:
         """Learn from vLLM's own count. False if it shows that an exact count of ours was wrong."""
@@ -123,50 +157,56 @@ class Counter:
         is_conversation = isinstance(first, Chat) and num_items > 2
         max_bytes = _INLINE_CONVERSATION_BYTES if is_conversation else QUICK_CHARS
         is_small = demand.num_bytes <= max_bytes and num_items <= _INLINE_ITEMS
+        is_small &= demand.body.intricacy <= _INLINE_INTRICACY
         return is_small and self._local is not None and self._local.encoder.is_fast
 
-    async def _count_in(self, lane: Lane, demand: Demand, trusted: bool) -> Counted:
-        # A doubted local count is still made: it can regain trust, and it beats an estimate.
-        local = None
-        if self._local_trust.may_recover(demand.traits):
-            local = await lane.run(lambda: self._try_locally(demand, trusted))
-        if local is not None and trusted:
-            return self._result(demand, local, exact=True, local=local)
-
-        remote = await self._try_remotely(lane, demand)
-        if remote is not None:
-            first = demand.prompts[0]
-            # What vLLM does with these depends on a template that we may not have.
-            is_guess = isinstance(first, Chat) and (
-                first.may_merge_system or first.thinking_disabled
-            )
-            exact = not is_guess and self._remote_trust.believes(demand.traits)
-            return self._result(demand, remote, exact, local, None if is_guess else remote)
-        ids = local or await lane.run(lambda: self._fit(demand, map(estimate, _texts(demand))))
-        return self._result(demand, ids, exact=False, local=local)
-
-    def _try_locally(self, demand: Demand, trusted: bool) -> list[bytes] | None:
+    def _try_locally(self, demand: Demand, trusted: bool) -> Counted | list[bytes] | None:
+        """Gives a `Counted` if there is no more to be learned by asking vLLM."""
+        longest = longest_of_oversized(demand)
         try:
-            return self._encode_locally(demand, quickly=False)
+            if longest is not None:
+                if self._local is not None and trusted:
+                    self._local.encode(longest, False, False, self._stop_tokens)
+            # A doubted local count is still made: it can regain trust, and it beats an estimate.
+            elif self._local_trust.may_recover(demand.traits):
+                return self._encode_locally(demand, quickly=False)
+        except TooLong as found:
+            if trusted and not demand.approximate and demand.truncate_tokens is None:
+                return Counted([padded(b"", found.num_tokens)], exact=True, is_partial=True)
+            return self._estimated(demand)
         except TemplateRejection as rejection:
             if trusted and not demand.approximate:
                 message = f"The model's chat template rejects the request: {str(rejection)[:300]}"
-                param = PROMPT_FIELD[demand.api]
+                param = demand.api.wire.prompt_field
                 raise Refusal(Outcome.INVALID_REQUEST, message, param=param) from None
         except Exception as error:  # the type only: its text may quote the prompt
             log.debug("Could not count a request locally: %s", type(error).__name__)
-        return None
+        return None if longest is None else self._estimated(demand)
+
+    @property
+    def _stop_tokens(self) -> int:
+        return max(2 * self._window, _MIN_STOP_TOKENS)
+
+    def _estimated(self, demand: Demand) -> Counted:
+        ids = self._fit(demand, [estimate(text, self._window) for text in _texts(demand)])
+        return self._result(demand, ids, exact=False)
 
     def _encode_locally(self, demand: Demand, *, quickly: bool) -> list[bytes]:
         assert self._local is not None
         encode, special = self._local.encode, demand.add_special_tokens
-        return self._fit(demand, [encode(text, special, quickly) for text in _texts(demand)])
+        return self._fit(
+            demand, [encode(text, special, quickly, self._stop_tokens) for text in _texts(demand)]
+        )
 
-    async def _try_remotely(self, lane: Lane, demand: Demand) -> list[bytes] | None:
+    async def _try_remotely(self, lane: Lane, demand: Demand, caller: Caller) -> list[bytes] | None:
         """None if vLLM is away or objects. An objection is for the real request to fetch."""
+        if len(demand.prompts) > _MAX_REMOTE_PROMPTS:
+            return None
         prompts = []
         try:
-            async with asyncio.timeout(TIMEOUT_SECONDS):
+            # Half of the wait is left for the queue, with an estimate.
+            seconds = max(caller.seconds_left / 2, GRACE_SECONDS)
+            async with asyncio.timeout(min(TIMEOUT_SECONDS, seconds)):
                 for text in _texts(demand):
                     async with lane.remote_calls:
                         prompts.append(await self._remote.encode(text, demand.add_special_tokens))
@@ -176,10 +216,12 @@ class Counter:
 
     def _fit(self, demand: Demand, prompts: Iterable[bytes]) -> list[bytes]:
         """Add what media takes, then truncate and pad as the request asks."""
-        first = demand.prompts[0]
-        if isinstance(first, Chat) and first.num_media:
-            media_tokens = min(first.num_media * MEDIA_TOKENS, self._window)
-            prompts = [padded(ids, len(ids) // TOKEN_BYTES + media_tokens) for ids in prompts]
+        most_filled = min(self._window, _MAX_FILLED_TOKENS // len(demand.prompts))
+        if demand.approximate:
+            prompts = [
+                padded(ids, len(ids) // TOKEN_BYTES + min(_media_tokens(prompt), most_filled))
+                for ids, prompt in zip(prompts, demand.prompts, strict=True)
+            ]
         if demand.truncate_tokens is not None:
             kept = self._room(demand) if demand.truncate_tokens < 0 else demand.truncate_tokens
             size = kept * TOKEN_BYTES
@@ -188,12 +230,13 @@ class Counter:
                 ids[max(0, len(ids) - size) :] if keeps_end else ids[:size] for ids in prompts
             ]
         if demand.pads_to_window:
-            prompts = [padded(ids, self._window) for ids in prompts]
+            demand.approximate |= most_filled < self._window
+            prompts = [padded(ids, most_filled) for ids in prompts]
         return list(prompts)
 
     def _room(self, demand: Demand) -> int:
         """The longest prompt that vLLM takes."""
-        return self._window if demand.api is Api.EMBEDDINGS else self._window - 1
+        return self._window - demand.api.generates
 
     def _result(
         self,
@@ -210,12 +253,16 @@ class Counter:
             size = self._room(demand) * TOKEN_BYTES
             prompts = [padded(ids[:size], 1) for ids in prompts]
         elif not all(prompts):
-            param = PROMPT_FIELD[demand.api]
+            param = demand.api.wire.prompt_field
             raise Refusal(Outcome.INVALID_REQUEST, "A prompt must not be empty.", param=param)
         local_tokens = None if local is None else _num_tokens(local)
         return Counted(
             prompts, exact, local_tokens, None if remote is None else _num_tokens(remote)
         )
+
+
+def _media_tokens(prompt: Prompt) -> int:
+    return prompt.num_media * MEDIA_TOKENS if isinstance(prompt, Chat) else 0
 
 
 def _texts(demand: Demand) -> list[Chat | str]:

@@ -1,6 +1,7 @@
 """Text to token ids, by the fastest way that proves equal to the tokenizer's own."""
 
 import logging
+import math
 import os
 import re
 from array import array
@@ -8,6 +9,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from kvgate.admission.messages import TOKEN_BYTES
 from kvgate.counting.pieces import PieceCache, choose_marker
 from kvgate.counting.slices import SLICE_CHARS, slice_rules, slices
 
@@ -18,6 +20,15 @@ Encode = Callable[[str], bytes]
 QUICK_CHARS = 32 << 10  # fastokens takes a fraction of a millisecond over this much ordinary text
 # fastokens encodes this much about as fast as the piece cache would cut and store it.
 _UNCACHED_CHARS = 8 << 10
+# One word takes the tokenizer some fifty times its length in memory.
+_MAX_UNCUT_CHARS = 1 << 20
+
+
+class TooLong(Exception):
+    """Counting has stopped, since the text has at least this many tokens."""
+
+    def __init__(self, num_tokens: int) -> None:
+        self.num_tokens = num_tokens
 
 
 class Encoder:
@@ -59,13 +70,26 @@ class Encoder:
         paths = {"fastokens": self._fast, "piece cache": self._pieces}
         return [name for name, path in paths.items() if path is not None]
 
-    def encode(self, text: str, *, add_special_tokens: bool, quickly: bool = False) -> bytes:
-        """With `quickly`, raises ValueError rather than take long."""
-        encode: Encode = self._encode_surely
+    def encode(
+        self,
+        text: str,
+        *,
+        add_special_tokens: bool,
+        quickly: bool = False,
+        max_tokens: float = math.inf,
+    ) -> bytes:
+        """Raises ValueError rather than take long with `quickly`, or take much memory without.
+
+        May raise `TooLong` once it has found over `max_tokens`.
+        """
         if quickly and self._fast is not None:
             encode = _rationed(self._fast)
-        elif len(text) > SLICE_CHARS and self._slice_rule is not None:
-            encode = partial(_in_slices, encode, self._slice_rule, SLICE_CHARS)
+        else:
+            encode = self._encode_surely
+            if len(text) > min(SLICE_CHARS, max_tokens):
+                encode = _limited(encode, max_tokens)
+            if len(text) > SLICE_CHARS and self._slice_rule is not None:
+                encode = partial(_in_slices, encode, self._slice_rule, SLICE_CHARS)
         if self._pieces is None or (quickly and len(text) <= _UNCACHED_CHARS and self.is_fast):
             ids = encode(text)
         else:
@@ -95,6 +119,29 @@ def _rationed(encode: Encode) -> Encode:
         if num_chars > QUICK_CHARS:
             raise ValueError("too much new text")
         return encode(text)
+
+    return encode_some
+
+
+def _limited(encode: Encode, max_tokens: float) -> Encode:
+    num_tokens = 0
+
+    def encode_some(text: str) -> bytes:
+        nonlocal num_tokens
+        if len(text) > 2 * SLICE_CHARS:
+            # It has no safe place to cut. Cutting it anywhere still shows if it is far too long.
+            roughly = num_tokens
+            for start in range(0, len(text), SLICE_CHARS):
+                roughly += len(encode(text[start : start + SLICE_CHARS])) // TOKEN_BYTES
+                if roughly > max_tokens:
+                    raise TooLong(roughly)
+            if len(text) > _MAX_UNCUT_CHARS:
+                raise ValueError("too much text in one piece")
+        ids = encode(text)
+        num_tokens += len(ids) // TOKEN_BYTES
+        if num_tokens > max_tokens:
+            raise TooLong(num_tokens)
+        return ids
 
     return encode_some
 

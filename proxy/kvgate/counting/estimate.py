@@ -10,16 +10,21 @@ MEDIA_TOKENS = 1024
 _FILLER = b"\xff" * TOKEN_BYTES  # in no vocabulary, and in no UTF-8 text
 
 
-def estimate(prompt: Chat | str) -> bytes:
+def estimate(prompt: Chat | str, max_tokens: int) -> bytes:
     """The text itself, read as one token for every four bytes: about right for English and code."""
+    size = max_tokens * TOKEN_BYTES
     if isinstance(prompt, Chat):
         preamble = {
             key: value for key, value in prompt.options.items() if value not in (True, False)
         }
-        text = b"".join(map(dump_body, (preamble, *prompt.messages)))
+        text = bytearray()
+        for part in (preamble, *prompt.messages):
+            if len(text) < size:
+                text += dump_body(part)[:size]
     else:
-        text = prompt.encode()
-    return text + b" " * (-len(text) % TOKEN_BYTES) or _FILLER
+        text = bytearray(prompt[:size].encode())
+    del text[size:]
+    return bytes(text) + b" " * (-len(text) % TOKEN_BYTES) or _FILLER
 
 
 def padded(ids: bytes, num_tokens: int) -> bytes:

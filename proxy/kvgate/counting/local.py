@@ -1,6 +1,7 @@
 """The model's own tokenizer and template, loaded into the proxy."""
 
 import contextlib
+import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,12 +18,20 @@ class LocalTokenizer:
     encoder: Encoder
     template: ChatTemplate | None
 
-    def encode(self, prompt: Chat | str, add_special_tokens: bool, quickly: bool) -> bytes:
+    def encode(
+        self,
+        prompt: Chat | str,
+        add_special_tokens: bool,
+        quickly: bool,
+        max_tokens: float = math.inf,
+    ) -> bytes:
         if isinstance(prompt, Chat):
             if self.template is None:
                 raise LookupError("the tokenizer has no chat template")
             prompt = self.template.render(prompt)
-        return self.encoder.encode(prompt, add_special_tokens=add_special_tokens, quickly=quickly)
+        return self.encoder.encode(
+            prompt, add_special_tokens=add_special_tokens, quickly=quickly, max_tokens=max_tokens
+        )
 
 
 def load_tokenizer(name: str, chat_template: Path | None) -> LocalTokenizer:

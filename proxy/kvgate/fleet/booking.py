@@ -5,10 +5,12 @@ It takes plain values, and polls the core by itself after every event.
 
 import asyncio
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from time import monotonic
 
 from kvgate.admission import Admission, Decision, Refuse, Request, Slice, Start, Usage
+from kvgate.outcome import Refusal
 from kvgate.settings import Tenant
 from kvgate.tenancy import Grant, Quotas
 
@@ -24,8 +26,23 @@ class Bookings:
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
 
-    def check_quota(self, tenant: Tenant) -> None:
-        self.quotas.check(tenant)
+    @contextmanager
+    def charged_early(self, tenant: Tenant) -> Iterator[None]:
+        """Charges one request ahead of reading and counting it, or refuses.
+
+        The charge stays if the request turns out to be bad, or its client leaves. Otherwise it is
+        taken back, and a booking makes it again together with the tokens.
+        """
+        is_charged, stays = self.quotas.charge_early(tenant), True
+        try:
+            yield
+            stays = False
+        except Refusal as refusal:
+            stays = refusal.outcome.status() < 500
+            raise
+        finally:
+            if is_charged:
+                self.quotas.end_early_charge(tenant, stays=stays)
 
     def check_room(self, tenant: Tenant, model: str, num_bytes: int) -> None:
         self.admission.check_room(tenant.name, model, num_bytes)
@@ -84,15 +101,17 @@ class Booking:
         self._waiter: asyncio.Future[None] | None = None
 
     async def take_quota(self) -> None:
-        request = self.request
+        request, most = self.request, self._tenant.max_concurrent or math.inf
         self._grant = await self._bookings.quotas.reserve(
             self._tenant,
             prompt_tokens=request.num_prompt_tokens,
             output_tokens=self._admission.forecast_output_tokens(request),
             forced=request.forced_output,
-            num_sequences=request.num_sequences,
+            # A list of prompts beyond the limit runs by itself.
+            num_sequences=max(request.n, int(min(request.num_sequences, most))),
             max_wait_seconds=0 if request.shadow else max(self._deadline - self._began_at, 0),
             num_bytes=request.num_bytes,
+            may_be_too_large=len(request.prompts) == 1 and not request.is_estimate,
         )
 
     async def next_step(self) -> Start | Slice:

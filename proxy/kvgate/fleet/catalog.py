@@ -1,14 +1,16 @@
 """The names that clients can ask for, and the replicas behind each."""
 
+import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 from kvgate.settings import ModelSettings, Tenant
 from kvgate.upstream import Replica, State
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class Target:
     """A base model or one of its adapters."""
 
@@ -35,48 +37,65 @@ class Catalog:
 
     def __init__(self, replicas: Iterable[Replica], models: Mapping[str, ModelSettings]) -> None:
         self.bases: dict[str, Target] = {}
-        self.targets: dict[str, Target] = {}
+        # Replicas of different models may share a name, as during a roll-out.
+        self._choices: dict[str, list[Target]] = {}
         known = [(replica, replica.facts.listing) for replica in replicas if replica.facts]
         for replica, listing in known:
             model = listing.names[0]
             base = self.bases.setdefault(model, Target(model, model, listing.root))
             base.replicas.append(replica)
-        self.targets.update(self.bases)
         for base in self.bases.values():
             base.window = _smallest_window(base.replicas)
+            self._choices[base.name] = [base]
         for replica, listing in known:
             base = self.bases[listing.names[0]]
             for name in listing.names[1:]:
-                self.targets.setdefault(name, base)
+                if base not in (choices := self._choices.setdefault(name, [])):
+                    choices.append(base)
             for name in listing.adapters:
                 self._add_adapter(name, base, replica)
-        for each in self.targets.values():
+        for each in chain(*self._choices.values()):
             each.reachable = any(r.state in (State.UP, State.WARMING) for r in each.replicas)
         for name, settings in models.items():
-            if target := self.targets.get(name):
-                for alias in settings.aliases:
-                    self.targets.setdefault(alias, target)
+            for alias in settings.aliases if name in self._choices else ():
+                self._choices.setdefault(alias, self._choices[name])
+        self.targets = {name: choices[0] for name, choices in self._choices.items()}
 
     def _add_adapter(self, name: str, base: Target, replica: Replica) -> None:
-        adapter = self.targets.setdefault(name, Target(name, base.model, None, window=base.window))
-        if adapter.adapter and adapter.model == base.model:
-            adapter.replicas.append(replica)
-            everywhere = len(adapter.replicas) == len(base.replicas)
-            adapter.pools = None if everywhere else pools_of(adapter.replicas)
+        choices = self._choices.setdefault(name, [])
+        if not any(each.model == base.model for each in choices):
+            choices.append(Target(name, base.model, None, window=base.window))
+        for adapter in choices:
+            if adapter.adapter and adapter.model == base.model:
+                adapter.replicas.append(replica)
+                everywhere = len(adapter.replicas) == len(base.replicas)
+                adapter.pools = None if everywhere else pools_of(adapter.replicas)
 
     def find(self, name: str | None, tenant: Tenant) -> Target | None:
         """With no name, the base model, as in vLLM, provided that the tenant has only one."""
         if not name:
             bases = [base for base in self.bases.values() if self._allows(tenant, base)]
             return bases[0] if len(bases) == 1 else None
-        target = self.targets.get(name)
-        return target if target and self._allows(tenant, target) else None
+        return _best([each for each in self._choices.get(name, ()) if self._allows(tenant, each)])
+
+    def best(self, name: str) -> Target | None:
+        """Whatever any tenant may use."""
+        return _best(self._choices.get(name, []))
+
+    def replicas_of(self, target: Target) -> list[Replica]:
+        """As they are now, for a target of an earlier catalog."""
+        same = (each for each in self._choices.get(target.name, ()) if each.model == target.model)
+        return next(same, target).replicas
+
+    def replicas_for(self, tenant: Tenant) -> list[Replica]:
+        bases = [base for base in self.bases.values() if self._allows(tenant, base)]
+        return [replica for base in bases for replica in base.replicas if replica.up]
 
     def names_for(self, tenant: Tenant) -> list[str]:
-        return [name for name, target in self.targets.items() if self._allows(tenant, target)]
+        return [name for name in self.targets if self.find(name, tenant)]
 
     def names_of(self, target: Target) -> Collection[str]:
-        return [name for name, other in self.targets.items() if other is target]
+        return [name for name, choices in self._choices.items() if target in choices]
 
     def card(self, name: str, created: int) -> dict[str, Any]:
         target = self.targets[name]
@@ -94,7 +113,18 @@ class Catalog:
         """Any of a model's names allows all of them. An adapter must be named itself."""
         if tenant.models is None:
             return True
-        return any(self.targets.get(name) is target for name in tenant.models)
+        return any(target in self._choices.get(name, ()) for name in tenant.models)
+
+
+def _best(choices: list[Target]) -> Target | None:
+    if len(choices) < 2:
+        return choices[0] if choices else None
+
+    def load(target: Target) -> float:
+        calls = [replica.num_calls + 1 for replica in target.replicas if replica.up]
+        return sum(calls) / len(calls) if calls else math.inf
+
+    return min(choices, key=lambda target: (not target.reachable, load(target)))
 
 
 def _smallest_window(replicas: list[Replica]) -> int:

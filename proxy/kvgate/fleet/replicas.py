@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 DNS_SECONDS = 5.0
 _REFRESH_GAP_SECONDS = 0.25
 _REFRESH_WAIT_SECONDS = 1.0
+_MAX_OFFERS = 8  # at once, so that a flood of made-up names does not become vLLM's problem
+_MAX_NAME_CHARS = 256
 _IDLE_SCRAPE_SECONDS = 1.0
 _PACE_WARNING_SECONDS = 600.0
 
@@ -49,6 +51,7 @@ class Fleet:
         self.catalog = Catalog([], {})
         self.counters = Counters(lambda: self.catalog)
         self.replicas: dict[Replica, UpstreamSettings] = {}
+        self.draining: set[Replica] = set()  # removed, with requests still running
         self.pools: dict[str, Pool] = {}
         self.protected: list[Replica] = []
         self.has_served = asyncio.Event()
@@ -61,6 +64,7 @@ class Fleet:
         self._by_address: dict[Address, Replica] = {}
         self._refresh: asyncio.Task[None] | None = None
         self._refreshed_at = self._pace_warning_at = 0.0
+        self._offers: dict[str, asyncio.Task[None]] = {}
         self._change = asyncio.Event()
 
     @property
@@ -94,6 +98,14 @@ class Fleet:
         if self._refresh is None or self._refresh.done():
             self._refresh = self._spawn(self._refresh_models())
         await asyncio.wait([self._refresh], timeout=_REFRESH_WAIT_SECONDS)
+
+    async def offer_adapter(self, name: str, seconds: float) -> None:
+        """With a LoRA resolver, vLLM loads an adapter when a request first names it."""
+        if name not in self._offers:
+            if len(self._offers) >= _MAX_OFFERS or len(name) > _MAX_NAME_CHARS:
+                return
+            self._offers[name] = self._spawn(self._offer(name))
+        await asyncio.wait([self._offers[name]], timeout=seconds)
 
     def expects(self, name: str | None) -> bool:
         """Whether the settings name this model, and a replica not yet reached may have it."""
@@ -190,8 +202,9 @@ class Fleet:
     def _update_members(self) -> None:
         members = self._directory.members(self._settings.upstreams)
         for address in self._by_address.keys() - members.keys():
-            log.info("Removed %s. Its running requests will finish.", address.name)
-            self._by_address.pop(address).retire()
+            self.draining.add(gone := self._by_address.pop(address))
+            log.info("Removed %s. Its %d running requests will finish.", gone.name, gone.num_calls)
+            gone.retire()
         self.replicas = {}
         for address, upstream in members.items():
             replica = self._by_address.get(address) or self._add(address)
@@ -206,8 +219,24 @@ class Fleet:
         seconds = self._settings.timeouts.connect_seconds
         client = VllmClient(self._session, address.url, host=address.host, lookup_seconds=seconds)
         replica = self._by_address[address] = Replica(address.name, client, self)
-        self._spawn(replica.run())
+        self._spawn(self._follow(replica))
         return replica
+
+    async def _offer(self, name: str) -> None:
+        async def offer_to(replica: Replica) -> None:
+            if await replica.client.has_model(name, self.stall_seconds):
+                await replica.refresh_models()
+
+        try:
+            offers = (offer_to(replica) for replica in self.replicas if replica.up)
+            await asyncio.gather(*offers, return_exceptions=True)
+        finally:
+            del self._offers[name]
+
+    async def _follow(self, replica: Replica) -> None:
+        await replica.run()
+        self.draining.discard(replica)
+        log.info("%s has drained, and can be stopped.", replica.name)
 
     async def _refresh_models(self) -> None:
         await asyncio.sleep(max(self._refreshed_at + _REFRESH_GAP_SECONDS - monotonic(), 0))

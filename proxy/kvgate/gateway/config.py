@@ -17,3 +17,7 @@ class Config:
             allowed_media_domains=frozenset(settings.allowed_media_domains),
             max_sequences=settings.limits.max_sequences,
         )
+        # vLLM stores a response in the replica that made it, and such requests must return there.
+        self.keeps_responses = not settings.allowed_fields.isdisjoint(
+            ("previous_response_id", "background")
+        )

@@ -14,10 +14,14 @@ from kvgate.admission import Usage
 from kvgate.api import Api
 from kvgate.fleet.booking import Booking
 from kvgate.gateway.config import Config
+from kvgate.gateway.memory import Holding
 from kvgate.outcome import Outcome, Refusal
 from kvgate.settings import Tenant
 from kvgate.telemetry import Record
+from kvgate.turns import Caller
 from kvgate.upstream import Replica
+
+_NOBODY = Caller()
 
 
 class Awaiting(Enum):
@@ -26,6 +30,7 @@ class Awaiting(Enum):
     OURSELVES = auto()  # counting, quota or the queue, which have their own bounds
     BODY = auto()
     UPSTREAM = auto()
+    REST_OF_REPLY = auto()  # of a plain one, whose head has come
     CLIENT = auto()  # to read what was sent
 
 
@@ -34,18 +39,24 @@ class ClientGone(Exception):
 
 
 class Exchange:
-    def __init__(self, http: web.BaseRequest, config: Config) -> None:
+    def __init__(self, http: web.BaseRequest, config: Config, head_bytes: int) -> None:
         self.http = http
         self.config = config
         self.arrived_at = monotonic()
-        self.record = Record(datetime.now(UTC), random.randbytes(16).hex())
+        self.id = random.randbytes(16).hex()  # unique, unlike the one that a caller may give
+        self.record = Record(datetime.now(UTC), self.id)
+        self.path = ""  # for vLLM
         self.api: Api | None = None
         self.tenant: Tenant | None = None
-        self.deadline = self.arrived_at  # for all its waits; set once its tenant is known
+        self.caller = _NOBODY  # has the one deadline of all its waits, once its tenant is known
+        self.memory: Holding | None = None
+        self.head_bytes = head_bytes
+        self.digest = 0  # of its body
         self.num_sequences = 1
+        self.may_be_silent = False  # its stream leaves out some of what is generated
         self.booking: Booking | None = None
         self.replica: Replica | None = None  # while a call to it is in flight
-        self.stream: web.StreamResponse | None = None  # once its 200 has been sent
+        self.stream: web.StreamResponse | None = None  # once its status has been sent
         self.last_bytes = b""  # of the stream, to be written with its end
         self.usage: Usage | None = None  # vLLM's, of a completed answer
         self.judgement: asyncio.Task[None] | None = None  # in shadow mode
@@ -59,6 +70,11 @@ class Exchange:
 
     def wait_for(self, whom: Awaiting) -> None:
         self.awaiting, self.since = whom, monotonic()
+
+    def hold(self, num_bytes: int) -> None:
+        """Say how much memory the request holds from now on, beside its headers."""
+        if self.memory is not None:
+            self.memory.resize(self.head_bytes + num_bytes)
 
     def end(self, outcome: Outcome) -> None:
         """The first outcome stands: a client that leaves after its whole answer was served."""
@@ -82,9 +98,11 @@ class Exchange:
             raise
         finally:
             self.booking = None
-            has_failed |= self.record.outcome in (Outcome.UPSTREAM_REFUSED, Outcome.UPSTREAM_ERROR)
+            outcome = self.record.outcome
             # A client pays for what it broke off, but not for what failed with no answer.
-            self.note_usage(booking.close(self.usage, is_free=has_failed and self.stream is None))
+            is_free = (has_failed or outcome is Outcome.UPSTREAM_ERROR) and self.stream is None
+            is_free |= outcome is Outcome.UPSTREAM_REFUSED
+            self.note_usage(booking.close(self.usage, is_free=is_free))
 
     def note_usage(self, usage: Usage) -> None:
         record = self.record

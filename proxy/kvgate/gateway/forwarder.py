@@ -1,38 +1,102 @@
 """Sends a request to a replica, and to another if that one fails before answering."""
 
+import logging
 from collections.abc import Iterable
+from functools import partial
+from time import monotonic
 
 from aiohttp import web
 
-from kvgate.admission import Slice
-from kvgate.api import StreamReader
+from kvgate.admission import Slice, Start
+from kvgate.api import Piece, StreamReader
 from kvgate.fleet.booking import Booking
 from kvgate.fleet.catalog import pools_of
-from kvgate.fleet.replicas import Fleet
+from kvgate.fleet.replicas import Fleet, Pool
+from kvgate.gateway.crashes import Crashes
 from kvgate.gateway.exchange import Exchange
+from kvgate.gateway.failures import Bounce, Busy, Crash, LimitTooHigh
 from kvgate.gateway.incoming import forwarded_headers
-from kvgate.gateway.prepare import Job
-from kvgate.gateway.relay import Bounce, Busy, Relay
+from kvgate.gateway.job import Job
+from kvgate.gateway.relay import Relay
 from kvgate.gateway.replies import Replies
 from kvgate.gateway.slices import send_slice
 from kvgate.upstream import RANK_HEADER, Replica
 
-# A request that crashes its replica must not go on to crash them all.
+log = logging.getLogger(__name__)
+
 _MAX_FAILURES = 3
+
+
+class _Tries:
+    """The failures of one request."""
+
+    def __init__(self) -> None:
+        self._failed: list[Replica] = []
+        self._dropped: set[Replica] = set()
+
+    def next(self, replica: Replica, bounce: Bounce, replicas: list[Replica]) -> list[Replica]:
+        """The replicas that are worth another try. Raises if there are none."""
+        self._failed.append(replica)
+        if bounce.was_dropped:
+            self._dropped.add(replica)
+        if len(self._dropped) > 1:  # one may be bad luck
+            raise Crash(bounce.message, was_alone=bounce.was_alone)
+        choices = [each for each in replicas if each.up and each not in self._failed]
+        if not choices and bounce.maybe_stale and len(self._failed) == 1 and replica.up:
+            choices = [replica]
+        if not choices or len(self._failed) >= _MAX_FAILURES:
+            raise bounce
+        return choices
 
 
 class Forwarder:
     def __init__(self, fleet: Fleet, replies: Replies) -> None:
         self._fleet = fleet
         self._replies = replies
+        self._crashes = Crashes()
 
     async def when_admitted(
         self, exchange: Exchange, job: Job, booking: Booking
     ) -> web.StreamResponse:
-        failed: list[Replica] = []
+        self._crashes.check(exchange.digest, monotonic())
+        try:
+            return await self._until_answered(exchange, job, booking)
+        except Crash as crash:
+            self._blame(exchange, crash)
+            raise
+
+    async def at_once(
+        self,
+        exchange: Exchange,
+        replicas: list[Replica],
+        body: list[Piece],
+        headers: dict[str, str],
+        reader: StreamReader | None,
+    ) -> web.StreamResponse:
+        """Past the queue, to the least busy of `replicas`."""
+        if not exchange.record.shadow:
+            self._crashes.check(exchange.digest, monotonic())
+        tries, choices = _Tries(), replicas
+        try:
+            while True:
+                replica = least_busy(choices)
+                relay = Relay(exchange, self._replies, replica, replica.engines[0])
+                try:
+                    return await relay.run([*body], headers, reader)
+                except Bounce as bounce:
+                    choices = tries.next(replica, bounce, replicas)
+        except Crash as crash:
+            self._blame(exchange, crash)
+            raise
+
+    async def _until_answered(
+        self, exchange: Exchange, job: Job, booking: Booking
+    ) -> web.StreamResponse:
+        tries = _Tries()
         while True:
             step = await booking.next_step()
-            exchange.record.queue_ms = round(booking.waited_seconds * 1000, 1)
+            waited_seconds = exchange.caller.waited_seconds + booking.waited_seconds
+            exchange.record.queue_ms = round(waited_seconds * 1000, 1)
             pool = self._fleet.pools.get(step.pool)
             if pool is None:  # removed since the decision
                 booking.requeue(busy=False)
@@ -42,53 +106,42 @@ class Forwarder:
                 headers[RANK_HEADER] = str(rank)
             exchange.record.engine = pool.engine.rank
             if isinstance(step, Slice):
-                body = job.slice_for(replica, exchange.record.request_id, step.num_tokens)
+                body = job.slice_for(replica, exchange.id, step.num_tokens)
                 booking.sliced(await send_slice(exchange, replica, body, headers))
                 continue
-            body = job.body_for(replica, exchange.record.request_id)
-            relay = Relay(exchange, self._replies, replica, pool.engine)
             try:
-                return await relay.run(
-                    body, headers, StreamReader(job.demand, step.max_cached_tokens)
-                )
+                return await self._send(exchange, job, pool, step, headers)
             except Busy:
                 booking.requeue(busy=True)
             except Bounce as bounce:
-                failed.append(replica)
-                target = self._fleet.catalog.targets.get(job.target.name, job.target)
-                job.request.pools = pools_of(_next_tries(target.replicas, failed, bounce))
+                replicas = self._fleet.catalog.replicas_of(job.target)
+                job.request.pools = pools_of(tries.next(replica, bounce, replicas))
                 booking.requeue(busy=False)
 
-    async def at_once(
-        self,
-        exchange: Exchange,
-        replicas: list[Replica],
-        body: bytes,
-        headers: dict[str, str],
-        reader: StreamReader,
+    async def _send(
+        self, exchange: Exchange, job: Job, pool: Pool, start: Start, headers: dict[str, str]
     ) -> web.StreamResponse:
-        """Past the queue, to the least busy of `replicas`."""
-        failed: list[Replica] = []
-        choices = replicas
+        headers |= job.headers_for(pool.replica, exchange)
         while True:
-            replica = least_busy(choices)
-            relay = Relay(exchange, self._replies, replica, replica.engines[0])
+            relay = Relay(exchange, self._replies, pool.replica, pool.engine)
+            relay.may_lift_limit, relay.on_open = (
+                job.may_lift_limit,
+                partial(job.drop_body, exchange),
+            )
+            reader = StreamReader(job.demand, start.max_cached_tokens)
             try:
-                return await relay.run(body, headers, reader)
-            except Bounce as bounce:
-                failed.append(replica)
-                choices = _next_tries(replicas, failed, bounce)
+                return await relay.run(job.body_for(pool.replica, exchange), headers, reader)
+            except LimitTooHigh:
+                job.lift_limit(exchange)
+
+    def _blame(self, exchange: Exchange, crash: Crash) -> None:
+        crash.is_final = self._crashes.note(exchange.digest, monotonic(), was_alone=crash.was_alone)
+        if crash.is_final:
+            log.warning(
+                "%s seems to have crashed on request %r of %s, which is refused from now on.",
+                *(exchange.record.upstream, exchange.record.request_id, exchange.record.tenant),
+            )
 
 
 def least_busy(replicas: Iterable[Replica]) -> Replica:
     return min(replicas, key=lambda replica: (not replica.up, replica.num_calls))
-
-
-def _next_tries(replicas: list[Replica], failed: list[Replica], bounce: Bounce) -> list[Replica]:
-    """The replicas that are worth another try. Raises `bounce` if there are none."""
-    choices = [replica for replica in replicas if replica.up and replica not in failed]
-    if not choices and bounce.maybe_stale and len(failed) == 1:
-        choices = [replica for replica in failed if replica.up]
-    if not choices or len(failed) >= _MAX_FAILURES:
-        raise bounce
-    return choices

@@ -1,25 +1,29 @@
-"""Reads a client's request: its route, its body and the headers that matter."""
+"""Reads a client's request: its body and the headers that matter."""
 
-import asyncio
+import io
 import math
-from collections.abc import Callable, Mapping
-from typing import TypeVar
+from collections.abc import Mapping
+from time import monotonic
 
 from aiohttp import HttpVersion11, web
 from aiohttp.http import HttpProcessingError
+from xxhash import xxh3_64_intdigest
 
-from kvgate.api import Api, Demand, parse_request
 from kvgate.gateway.exchange import Awaiting, ClientGone, Exchange
 from kvgate.outcome import Outcome, Refusal
 from kvgate.settings import Tenant
+from kvgate.turns import Caller
 
-T = TypeVar("T")
-
-MODELS_PATH = "/v1/models"
-
-_LARGE_BYTES = 1 << 20
-_APIS = {api.value: api for api in Api}
-_FORWARDED = frozenset({"accept", "baggage", "traceparent", "tracestate", "user-agent"})
+# Memory for each byte of a body until it is counted: for the byte itself, and for its token ids.
+_BODY_COST = 2
+_MIN_UNREAD_BYTES = 64 << 10  # what a connection may buffer before its reading pauses
+# A body of unknown length is taken to be this long, and then so many times what has come.
+_FIRST_GUESS_BYTES = 128 << 10
+_GROWTH = 4
+_MAX_ID_CHARS = 128
+_FORWARDED = frozenset(
+    {"accept", "baggage", "traceparent", "tracestate", "user-agent", "x-session-id"}
+)
 # What a shadow request leaves behind: its key, and the headers that belong to one hop.
 _NEVER_FORWARDED = frozenset(
     {
@@ -32,69 +36,45 @@ _NEVER_FORWARDED = frozenset(
 _READ_TIMEOUT_SHARE = 0.9
 
 
-def route(exchange: Exchange) -> Api | None:
-    """The API called, or None for the model list. No other path is served."""
-    http, path = exchange.http, exchange.http.path
-    api = exchange.api = _APIS.get(path)
-    if api is None and not _lists_models(path):
-        raise Refusal(Outcome.ROUTE_NOT_FOUND, _route_advice(path))
-    exchange.record.route = path if api else MODELS_PATH
-    if http.method != allowed_method(path):
-        raise Refusal(Outcome.METHOD_NOT_ALLOWED, f"This route takes {allowed_method(path)}.")
-    return api
-
-
-def allowed_method(path: str) -> str:
-    return "POST" if path in _APIS else "GET"
-
-
-def _lists_models(path: str) -> bool:
-    return path == MODELS_PATH or path.startswith(MODELS_PATH + "/")
-
-
-def _route_advice(path: str) -> str:
-    tail = "/" + "/".join(part for part in path.split("/") if part not in ("", "v1"))
-    for known in (*_APIS, MODELS_PATH):
-        if known.removeprefix("/v1") == tail:
-            return f"No such route. Use {known}: an OpenAI client's base URL ends in /v1, once."
-    return f"No such route. The routes are {', '.join(_APIS)} and {MODELS_PATH}."
-
-
 async def read_body(exchange: Exchange) -> bytes:
+    """Waits for the memory first, so that a body which does not fit stays with its client."""
     http, max_bytes = exchange.http, exchange.config.settings.limits.max_body_bytes
-    _check_size(http.content_length or 0, max_bytes)
-    chunks, num_bytes = [], 0
-    exchange.awaiting = Awaiting.BODY
+    size = http.content_length
+    _check_size(size or 0, max_bytes)
+    reserved = _FIRST_GUESS_BYTES if size is None else size
+    await _reserve(exchange, reserved, 0)
+    body = io.BytesIO()
+    exchange.wait_for(Awaiting.BODY)
     try:
         if http.headers.get("Expect", "").lower() == "100-continue":
             _invite_body(http)
         while chunk := await http.content.readany():
-            chunks.append(chunk)
-            num_bytes += len(chunk)
-            _check_size(num_bytes, max_bytes)
+            body.write(chunk)
+            _check_size(body.tell(), max_bytes)
+            if body.tell() > reserved:  # its length was not given
+                reserved = min(_GROWTH * body.tell(), max_bytes)
+                await _reserve(exchange, reserved, body.tell())
     except (web.RequestPayloadError, HttpProcessingError) as error:
         raise Refusal(Outcome.INVALID_REQUEST, "The request body's framing is broken.") from error
     except ConnectionError:
         raise ClientGone from None
     finally:
         exchange.awaiting = Awaiting.OURSELVES
-    return b"".join(chunks)
+    raw = body.getvalue()
+    exchange.digest = xxh3_64_intdigest(raw)
+    if size is None:
+        exchange.hold(_BODY_COST * len(raw))
+    return raw
 
 
-async def parse(parser: Callable[[bytes], T], raw: bytes) -> T:
-    """A large body is parsed in a thread, or every stream would wait for it."""
-    return await asyncio.to_thread(parser, raw) if len(raw) > _LARGE_BYTES else parser(raw)
-
-
-async def demand_of(exchange: Exchange, api: Api, raw: bytes) -> Demand:
-    if exchange.http.headers.get("Content-Encoding", "").lower() not in ("", "identity"):
-        raise Refusal(
-            Outcome.INVALID_REQUEST,
-            "Compressed request bodies are not accepted. Send JSON with no Content-Encoding.",
-        )
-    demand = await parse(lambda raw: parse_request(api, raw, exchange.config.fields), raw)
-    exchange.record.stream = demand.stream
-    return demand
+async def _reserve(exchange: Exchange, size: int, num_read_bytes: int) -> None:
+    """Gives up what it had first, or requests that each hold a part would wait for each other."""
+    assert exchange.memory is not None
+    awaited, began, exchange.awaiting = exchange.awaiting, monotonic(), Awaiting.OURSELVES
+    exchange.hold(0)
+    buffered = max(exchange.http.content.total_bytes, num_read_bytes + _MIN_UNREAD_BYTES)
+    await exchange.memory.grow(_BODY_COST * size, min(size, buffered))
+    exchange.awaiting, exchange.since = awaited, exchange.since + monotonic() - began
 
 
 def _invite_body(http: web.BaseRequest) -> None:
@@ -107,15 +87,24 @@ def _check_size(num_bytes: int, max_bytes: int) -> None:
         raise Refusal(Outcome.BODY_TOO_LARGE, f"A request body can be at most {max_bytes} bytes.")
 
 
-def set_deadline(exchange: Exchange, tenant: Tenant) -> None:
-    asked = _client_wait_seconds(exchange.http.headers)
+def take_request_id(exchange: Exchange) -> None:
+    given = exchange.http.headers.get("X-Request-Id")
+    if given and len(given) <= _MAX_ID_CHARS and is_plain(given):
+        exchange.record.request_id = given
+
+
+def caller_of(exchange: Exchange, tenant: Tenant, *, obeys_client: bool) -> Caller:
+    asked = _client_wait_seconds(exchange.http.headers) if obeys_client else None
     seconds = tenant.max_wait_seconds if asked is None else min(asked, tenant.max_wait_seconds)
-    exchange.deadline = exchange.arrived_at + seconds
+    arrived_at = exchange.arrived_at
+    return Caller(tenant.name, tenant.priority.rank, arrived_at, arrived_at + seconds)
 
 
 def _client_wait_seconds(headers: Mapping[str, str]) -> float | None:
     """The client's own bound on its wait, if it gave one."""
-    seconds = _amount(headers.get("x-stainless-read-timeout")) or None
+    # The Python SDKs send the first, and the Node ones the second.
+    given = headers.get("x-stainless-read-timeout") or headers.get("x-stainless-timeout")
+    seconds = _amount(given) or None
     if seconds is not None:
         seconds *= _READ_TIMEOUT_SHARE
     if (text := headers.get("x-kvgate-max-wait-ms")) is None:
@@ -145,6 +134,17 @@ def forwarded_headers(exchange: Exchange) -> dict[str, str]:
         if (lower in _FORWARDED or lower.startswith("anthropic-")) and is_plain(value):
             headers[lower] = value
     return headers
+
+
+def keep_query(exchange: Exchange) -> None:
+    if (query := exchange.http.rel_url.raw_query_string) and is_plain(query):
+        exchange.path += f"?{query}"
+
+
+def content_headers(exchange: Exchange) -> dict[str, str]:
+    """What describes a body that is passed on unread."""
+    given, names = exchange.http.headers, ("Content-Type", "Content-Encoding")
+    return {name: given[name] for name in names if name in given and is_plain(given[name])}
 
 
 def shadow_headers(exchange: Exchange) -> dict[str, str]:

@@ -2,25 +2,27 @@
 
 import asyncio
 import logging
-import time
 
-import orjson
 from aiohttp import web
 
-from kvgate.api import Demand, StreamReader, error_event, upstream_body
+from kvgate.api import error_event
 from kvgate.fleet.booking import Booking, Bookings
-from kvgate.fleet.catalog import Target
 from kvgate.fleet.replicas import Fleet
 from kvgate.gateway import incoming
 from kvgate.gateway.config import Config
+from kvgate.gateway.cors import preflight_reply
+from kvgate.gateway.cpu import Cpu
 from kvgate.gateway.exchange import ClientGone, Exchange
 from kvgate.gateway.forwarder import Forwarder
 from kvgate.gateway.identity import Identity
-from kvgate.gateway.prepare import find_target, make_job, unavailable
-from kvgate.gateway.replies import JSON, Replies, deliver
+from kvgate.gateway.memory import Memory
+from kvgate.gateway.prepare import Preparer
+from kvgate.gateway.replies import EVENT_STREAM, Replies, deliver
+from kvgate.gateway.routes import Route, find_route
 from kvgate.gateway.shadow import Shadow
+from kvgate.gateway.unqueued import Unqueued
 from kvgate.outcome import Outcome, Refusal
-from kvgate.settings import Mode, Tenant
+from kvgate.settings import Mode
 from kvgate.telemetry import Metrics, RequestLog
 
 log = logging.getLogger(__name__)
@@ -32,43 +34,49 @@ class Gateway:
         config: Config,
         fleet: Fleet,
         bookings: Bookings,
+        memory: Memory,
         metrics: Metrics,
         request_log: RequestLog,
     ) -> None:
         self.config = config
         self.draining = False
         self.exchanges: set[Exchange] = set()
-        self._fleet = fleet
         self._bookings = bookings
+        self._memory = memory
         self._metrics = metrics
         self._request_log = request_log
+        self._cpu = Cpu()
         self._identity = Identity(fleet)
         self._replies = Replies(bookings)
+        self._preparer = Preparer(fleet, bookings, self._identity)
         self._forwarder = Forwarder(fleet, self._replies)
-        self._shadow = Shadow(fleet, self._forwarder, bookings, metrics)
-        self._created = int(time.time())
+        self._unqueued = Unqueued(fleet, bookings, self._preparer, self._forwarder, self._replies)
+        self._shadow = Shadow(fleet, bookings, self._preparer, self._forwarder, metrics)
 
     async def _serve(self, exchange: Exchange) -> web.StreamResponse:
         """A request's whole path. Each step either lets it on or raises a `Refusal`."""
-        api = incoming.route(exchange)
+        if (preflight := preflight_reply(exchange)) is not None:
+            return preflight
+        route = find_route(exchange)
         if self.draining:
             raise shutting_down()
         tenant = await self._identity.authenticate(exchange)
-        if api is None:
-            return await self._list_models(exchange, tenant)
-        if tenant.mode is Mode.SHADOW:
-            raw = await incoming.read_body(exchange)
-            return await self._shadow.forward(exchange, api, tenant, raw)
+        is_shadow = tenant.mode is Mode.SHADOW
+        exchange.caller = incoming.caller_of(exchange, tenant, obeys_client=not is_shadow)
+        exchange.memory = self._memory.open(exchange.caller, exchange.head_bytes)
+        await self._cpu.enter(exchange.caller)
+        if route is Route.MODELS or route is Route.VERSION:
+            return await self._unqueued.describe(exchange, tenant, route)
+        if is_shadow:
+            return await self._shadow.forward(exchange, tenant)
+        if (api := exchange.api) is None or not api.uses_engine:
+            return await self._unqueued.forward(exchange, tenant)
 
-        incoming.set_deadline(exchange, tenant)
-        self._bookings.check_quota(tenant)
-        demand = await incoming.demand_of(exchange, api, await incoming.read_body(exchange))
-        target = await self._find(exchange, tenant, demand.model)
-        if not api.uses_engine:
-            return await self._ask_directly(exchange, tenant, demand, target)
-        self._bookings.check_room(tenant, target.model, demand.num_bytes)
-        job = await make_job(exchange, tenant, demand, target, self._fleet)
-        booking = Booking(self._bookings, job.request, tenant, exchange.deadline)
+        with self._bookings.charged_early(tenant):
+            job = await self._preparer.job(
+                exchange, tenant, api, await incoming.read_body(exchange)
+            )
+        booking = Booking(self._bookings, job.request, tenant, exchange.caller.deadline)
         try:
             with exchange.holding(booking):
                 await booking.take_quota()
@@ -76,8 +84,12 @@ class Gateway:
         finally:
             job.verify(exchange.usage, self._metrics)
 
-    async def handle(self, http: web.BaseRequest) -> web.StreamResponse:
-        exchange = Exchange(http, self.config)
+    def close(self) -> None:
+        self._preparer.close()
+
+    async def handle(self, http: web.BaseRequest, head_bytes: int) -> web.StreamResponse:
+        exchange = Exchange(http, self.config, head_bytes)
+        incoming.take_request_id(exchange)
         self.exchanges.add(exchange)
         try:
             response = await self._answer(exchange)
@@ -103,53 +115,28 @@ class Gateway:
                 exchange.raise_interruption()
                 raise
         except Refusal as error:
-            refusal = error.with_traceback(None)  # its frames would keep the request's body alive
+            # Its frames, and those of its causes, would keep the request's body alive.
+            refusal, error.__context__, error.__cause__ = error.with_traceback(None), None, None
         except ClientGone:
             raise
         except Exception:
-            log.exception("Request %s failed.", exchange.record.request_id)
+            log.exception("Request %r failed.", exchange.record.request_id)
             refusal = Refusal(Outcome.INTERNAL_ERROR, "kvgate failed. Its log has the cause.")
         if exchange.stream is None:
             exchange.end(refusal.outcome)
             return self._replies.refusal(exchange, refusal)
-        if exchange.record.outcome is None and exchange.api:  # else it has had its last event
+        if not (exchange.api and exchange.stream.content_type == EVENT_STREAM):
+            exchange.end(refusal.outcome)
+            raise ClientGone  # only a cut connection can say that this reply is not whole
+        if exchange.record.outcome is None:  # else it has had its last event
             exchange.end(refusal.outcome)
             exchange.last_bytes = error_event(exchange.api, refusal)
         return exchange.stream
 
-    async def _find(self, exchange: Exchange, tenant: Tenant, name: str | None) -> Target:
-        target = await find_target(exchange, tenant, name, self._fleet)
-        # vLLM may have turned out to want a key only since the request arrived.
-        await self._identity.check_with_vllm(exchange)
-        return target
-
-    async def _ask_directly(
-        self, exchange: Exchange, tenant: Tenant, demand: Demand, target: Target
-    ) -> web.StreamResponse:
-        """Tokenizing takes no room in the engine, so it does not queue."""
-        if not target.reachable:
-            raise unavailable(self._fleet)
-        await self._bookings.charge_request_only(tenant, exchange.deadline)
-        body = upstream_body(
-            demand, model=target.name, limit=None, priority=None, request_id="", cache_salt=None
-        )
-        headers, reader = incoming.forwarded_headers(exchange), StreamReader(demand)
-        return await self._forwarder.at_once(exchange, target.replicas, body, headers, reader)
-
-    async def _list_models(self, exchange: Exchange, tenant: Tenant) -> web.Response:
-        if name := exchange.http.path.removeprefix(incoming.MODELS_PATH)[1:]:
-            await self._find(exchange, tenant, name)
-            reply = self._fleet.catalog.card(name, self._created)
-        elif (catalog := self._fleet.catalog).targets:
-            cards = [catalog.card(name, self._created) for name in catalog.names_for(tenant)]
-            reply = {"object": "list", "data": cards}
-        else:
-            raise unavailable(self._fleet)
-        headers = self._replies.headers(exchange, Outcome.OK, JSON)
-        return web.Response(body=orjson.dumps(reply), headers=headers)
-
     def _report(self, exchange: Exchange) -> None:
         self.exchanges.discard(exchange)
+        if exchange.memory is not None:
+            self._memory.close(exchange.memory)
         usage, record = exchange.usage, exchange.record
         if usage and not record.prompt_tokens:  # a shadow request that was never booked
             exchange.note_usage(usage)

@@ -1,33 +1,38 @@
 """One attempt to have a replica answer a request, and the relaying of that answer."""
 
 import asyncio
+import errno
+from collections.abc import Callable
 from time import monotonic
 
-import aiohttp
 from aiohttp import web
 
-from kvgate.api import StreamReader, usage_of_reply, with_limited_cached
+from kvgate.api import (
+    LargeReply,
+    Piece,
+    StreamReader,
+    engine_gave_up,
+    error_message,
+    usage_of_reply,
+    with_limited_cached,
+)
 from kvgate.gateway.exchange import Awaiting, ClientGone, Exchange
+from kvgate.gateway.failures import Bounce, Busy, Crash, LimitTooHigh
 from kvgate.gateway.identity import key_for
-from kvgate.gateway.replies import JSON, Replies, retry_headers
+from kvgate.gateway.incoming import is_plain
+from kvgate.gateway.pump import Pump, write_to_client
+from kvgate.gateway.replies import EVENT_STREAM, JSON, Replies, complete_retry_hints
 from kvgate.outcome import Outcome, Refusal
-from kvgate.upstream import CannotConnect, Engine, Replica, Reply
+from kvgate.upstream import Broken, CannotConnect, Connection, Engine, Replica
 
-_EVENT_STREAM = "text/event-stream"
-_PASSED_HEADERS = ("Retry-After", "retry-after-ms", "x-should-retry", "endpoint-load-metrics")
-
-
-class Bounce(Refusal):
-    """The replica gave no answer and the client has been sent nothing, so another try is safe."""
-
-    def __init__(self, outcome: Outcome, message: str, *, maybe_stale: bool = False) -> None:
-        super().__init__(outcome, message)
-        self.maybe_stale = maybe_stale  # the fault may lie with a kept connection
-
-
-class Busy(Bounce):
-    def __init__(self) -> None:
-        super().__init__(Outcome.QUEUE_FULL, "vLLM is busy. Retry shortly.")
+# A reply up to this size is read whole first, so that a failure in it can still be a status.
+WHOLE_BYTES = 256 << 10
+_HINT_HEADERS = ("retry-after", "retry-after-ms", "x-should-retry", "endpoint-load-metrics")
+_CONTENT_HEADERS = ("metadata", "content-disposition")
+_MAX_REASON_CHARS = 500
+# How vLLM's messages open.
+_ENGINE_DEAD = "EngineCore encountered an issue"
+_OVERFLOWS = ("This model's maximum context length", "'max_tokens'")
 
 
 class _OpenedStream(web.StreamResponse):
@@ -41,6 +46,8 @@ class Relay:
         self, exchange: Exchange, replies: Replies, replica: Replica, engine: Engine
     ) -> None:
         self.streams = exchange.record.stream
+        self.may_lift_limit = False
+        self.on_open: Callable[[], None] | None = None  # from then on there is no other try
         self._exchange = exchange
         self._replies = replies
         self._replica = replica
@@ -48,22 +55,27 @@ class Relay:
         self._answered = False
 
     async def run(
-        self, body: bytes, headers: dict[str, str], reader: StreamReader
+        self, body: list[Piece], headers: dict[str, str], reader: StreamReader | None
     ) -> web.StreamResponse:
-        """Gives the client's response, all but its end. Raises `Bounce` or another `Refusal`."""
+        """Gives the client's response, all but its end. Raises `Bounce` or another `Refusal`.
+
+        It empties `body` once that is sent. With no `reader`, the reply is passed on unread.
+        """
         exchange, replica, upstream = self._exchange, self._replica, None
-        assert exchange.api is not None
         exchange.record.upstream, exchange.replica = replica.name, replica
         exchange.record.attempts += 1
         exchange.wait_for(Awaiting.UPSTREAM)
         self._engine.begin(self, exchange.since)
         try:
-            key = key_for(exchange, replica)
-            upstream = await replica.client.connections.post(exchange.api, body, headers, key)
-            content_type = upstream.headers.get("Content-Type", JSON)
-            if upstream.status == 200 and content_type.startswith(_EVENT_STREAM):
+            method, key = exchange.http.method, key_for(exchange, replica)
+            pool = replica.client.connections
+            upstream = await pool.send(method, exchange.path, body, headers, key)
+            body.clear()
+            has_events = upstream.headers.get("content-type", "").startswith(EVENT_STREAM)
+            if reader and has_events and upstream.status == 200:
                 return await self._stream(upstream, reader)
-            return self._whole(upstream, await upstream.content.read(), reader.max_cached_tokens)
+            max_cached_tokens = reader.max_cached_tokens if reader else None
+            return await self._plain(upstream, max_cached_tokens, has_events)
         except asyncio.CancelledError:
             exchange.raise_interruption()
             raise
@@ -71,8 +83,8 @@ class Relay:
             replica.cannot_connect(error)
             message = "vLLM cannot be reached. Retry shortly."
             raise Bounce(Outcome.UPSTREAM_UNAVAILABLE, message) from error
-        except aiohttp.ClientError as error:
-            raise self._broken(maybe_stale=upstream is None) from error
+        except Broken as error:
+            raise self._broken(error, maybe_stale=upstream is None) from error
         finally:
             if upstream is not None:
                 replica.client.connections.release(upstream)
@@ -83,76 +95,125 @@ class Relay:
         if not self._exchange.record.shadow:
             self._exchange.interrupt(self._failure(Outcome.UPSTREAM_TIMEOUT, "vLLM has stalled."))
 
-    def _whole(self, upstream: Reply, body: bytes, max_cached_tokens: int | None) -> web.Response:
-        exchange, status = self._exchange, upstream.status
-        assert exchange.api is not None
-        outcome = Outcome.OK if status == 200 else self._judge(status)
+    async def _plain(
+        self, upstream: Connection, max_cached_tokens: int | None, has_events: bool
+    ) -> web.StreamResponse:
+        exchange, status, body = self._exchange, upstream.status, b""
+        exchange.wait_for(Awaiting.UPSTREAM if has_events else Awaiting.REST_OF_REPLY)
+        while not (upstream.is_read or has_events) and len(body) <= WHOLE_BYTES:
+            body += await upstream.read()
+            exchange.since = monotonic()
+        is_served = 200 <= status < 400
+        outcome = Outcome.OK if is_served else await self._judge(status, error_message(body))
         self._answered = True
+        api = exchange.api if is_served and exchange.api and exchange.api.uses_engine else None
+        if api is not None:
+            self._engine.progress_at = monotonic()
+            outcome = Outcome.UPSTREAM_ERROR if engine_gave_up(body) else outcome
         if outcome is not Outcome.OK:
             exchange.end(outcome)
-        elif exchange.api.uses_engine:
-            exchange.usage = usage_of_reply(exchange.api, body)
-            self._engine.progress_at = monotonic()
-            if max_cached_tokens is not None:
-                body = with_limited_cached(exchange.api, body, max_cached_tokens)
-        content_type = upstream.headers.get("Content-Type", JSON)
-        headers = self._replies.headers(exchange, outcome, content_type)
-        if status != 200 or exchange.record.shadow:
-            given = upstream.headers
-            headers |= {name: given[name] for name in _PASSED_HEADERS if name in given}
-        if status == 429 and not exchange.record.shadow:
-            _complete_retry_hints(headers)
+        headers = self._headers(upstream, outcome)
+        if not upstream.is_read:
+            response = web.StreamResponse(status=status, headers=headers)
+            if max_cached_tokens is None and "content-length" in upstream.headers:
+                response.content_length = int(upstream.headers["content-length"])
+            reply = LargeReply(api, max_cached_tokens) if api else None
+            await self._pass_on(upstream, response, body, reply)
+            return response
+        if api is not None and outcome is Outcome.OK:
+            exchange.usage = usage_of_reply(api, body)
+        if api is not None and max_cached_tokens is not None:
+            body = with_limited_cached(api, body, max_cached_tokens)
         return web.Response(status=status, body=body, headers=headers)
 
-    def _judge(self, status: int) -> Outcome:
+    async def _pass_on(
+        self,
+        upstream: Connection,
+        response: web.StreamResponse,
+        chunk: bytes,
+        reply: LargeReply | None,
+    ) -> None:
+        """At the client's pace, so that a reply of any size takes little memory."""
+        exchange = self._exchange
+        await self._open(response)
+        chunk = chunk or await upstream.read()
+        while chunk:
+            exchange.since = monotonic()
+            await write_to_client(exchange, response, reply.feed(chunk) if reply else chunk)
+            chunk = await upstream.read()
+        if reply is not None:
+            exchange.last_bytes = reply.feed(b"")
+            if reply.gave_up:
+                exchange.end(Outcome.UPSTREAM_ERROR)
+            else:
+                exchange.usage = reply.usage
+
+    def _headers(self, upstream: Connection, outcome: Outcome) -> dict[str, str]:
+        exchange, given = self._exchange, upstream.headers
+        headers = self._replies.headers(exchange, outcome, given.get("content-type", JSON))
+        passes_hints = upstream.status != 200 or exchange.record.shadow
+        for name in _CONTENT_HEADERS + _HINT_HEADERS * passes_hints:
+            if name in given and is_plain(given[name]):
+                headers[name] = given[name]
+        if upstream.status == 429 and not exchange.record.shadow:
+            complete_retry_hints(headers)
+        return headers
+
+    async def _judge(self, status: int, reason: str) -> Outcome:
         """The outcome of passing on a failure of vLLM's. Raises if it is not to be passed on."""
-        ours = status == 401 and not self._exchange.config.keyring.open  # the key that it refused
+        exchange, replica = self._exchange, self._replica
+        if status == 400 and self.may_lift_limit and reason.startswith(_OVERFLOWS):
+            raise LimitTooHigh
+        ours = status == 401 and not exchange.config.keyring.open  # the key that it refused
         if status == 401 or status == 404:
-            self._replica.suspect()  # it may have restarted with another key or model
+            replica.suspect()  # it may have restarted with another key or model
         if (400 <= status < 500 and not ours) or status == 501:
             return Outcome.UPSTREAM_REFUSED
-        if self._exchange.record.shadow:
+        if exchange.record.shadow:
             return Outcome.UPSTREAM_REFUSED if status == 503 else Outcome.UPSTREAM_ERROR
         if status == 503:
             raise Busy
-        self._replica.suspect()
-        outcome = Outcome.UPSTREAM_TIMEOUT if status == 504 else Outcome.UPSTREAM_ERROR
-        raise Bounce(outcome, f"vLLM failed with status {status}.")
+        replica.suspect()
+        # The reason may quote the prompt, so it goes to the client and not to our log.
+        message = f"vLLM failed with status {status}"
+        message += f": {reason[:_MAX_REASON_CHARS]}" if reason else "."
+        was_alone = self._engine.lone_call is self
+        if status == 500 and (reason.startswith(_ENGINE_DEAD) or not await replica.is_alive()):
+            raise Crash(message, was_alone=was_alone)
+        raise Bounce(Outcome.UPSTREAM_TIMEOUT if status == 504 else Outcome.UPSTREAM_ERROR, message)
 
-    async def _stream(self, upstream: Reply, reader: StreamReader) -> web.StreamResponse:
+    async def _stream(self, upstream: Connection, reader: StreamReader) -> web.StreamResponse:
         exchange = self._exchange
-        data = b"" if exchange.record.shadow else await self._opening(upstream.content, reader)
+        data = b"" if exchange.record.shadow else await self._opening(upstream, reader)
         if reader.error and not reader.num_events:
-            outcome, self._answered = self._judge(reader.error.status), True
+            outcome = await self._judge(reader.error.status, reader.error.message)
+            self._answered = True
             exchange.end(outcome)
             refusal = Refusal(outcome, reader.error.message)
             return self._replies.refusal(exchange, refusal, reader.error.status)
-        headers = self._replies.headers(exchange, Outcome.OK, upstream.headers["Content-Type"])
+        headers = self._replies.headers(exchange, Outcome.OK, upstream.headers["content-type"])
         headers |= {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         # A write to a socket costs as much as counting a short chat, so few are made.
-        kind = _OpenedStream if data else web.StreamResponse
-        response = exchange.stream = kind(headers=headers)
-        exchange.record.status = 200
+        response = (_OpenedStream if data else web.StreamResponse)(headers=headers)
+        broken = None
         try:
-            try:
-                await response.prepare(exchange.http)
-            except ConnectionError:
-                raise ClientGone from None
-            await self._pump(upstream.content, reader, response, data)
-        except aiohttp.ClientError:
-            pass  # judged below, as a stream that ended early
+            await self._open(response)
+            await Pump(exchange, self._engine, upstream, reader).run(response, data)
+        except Broken as error:
+            broken = error  # of no matter if the last event has come
         finally:
             # Also when the client leaves, which it may do the moment it has the last event.
-            if reader.error:
+            self._answered = reader.num_events > 0
+            if reader.error or reader.gave_up:
                 exchange.end(Outcome.UPSTREAM_ERROR)
             elif reader.done:
                 exchange.end(Outcome.OK)
                 exchange.usage = reader.usage
         if not (reader.done or reader.error):
-            raise self._broken(maybe_stale=False)
+            raise self._broken(broken, maybe_stale=False)
         return response
 
-    async def _opening(self, content: aiohttp.StreamReader, reader: StreamReader) -> bytes:
+    async def _opening(self, upstream: Connection, reader: StreamReader) -> bytes:
         """Read up to the first output. vLLM's 200 comes before it knows that it can serve.
 
         A keep-alive comment ends the wait too: it shows that vLLM has accepted the request, and
@@ -160,64 +221,32 @@ class Relay:
         """
         events = []
         while not (reader.num_events or reader.done or reader.error):
-            if not (chunk := await content.readany()):
-                raise self._broken(maybe_stale=False)
+            if not (chunk := await upstream.read()):
+                raise self._broken(None, maybe_stale=False)
             events.append(reader.feed(chunk))
             if events[-1].startswith(b":"):
                 break
         return b"".join(events)
 
-    async def _pump(
-        self,
-        content: aiohttp.StreamReader,
-        reader: StreamReader,
-        response: web.StreamResponse,
-        data: bytes,
-    ) -> None:
-        """The hot path: each turn is one chunk."""
-        exchange, engine = self._exchange, self._engine
-        on_client, on_upstream = Awaiting.CLIENT, Awaiting.UPSTREAM
-        num_events, output_at = 0, exchange.since
-        while True:
-            now = monotonic()
-            if reader.num_events != num_events:
-                if not num_events:
-                    exchange.record.first_token_ms = exchange.elapsed_ms()
-                    self._answered = True
-                num_events = reader.num_events
-                engine.progress_at = output_at = now
-            if reader.done and content.at_eof():
-                exchange.last_bytes = data
-            elif data:
-                exchange.awaiting, exchange.since = on_client, now
-                try:
-                    await response.write(data)
-                except ConnectionError:
-                    raise ClientGone from None
-                # Time spent on a slow client is not vLLM's silence, and a comment is not output.
-                exchange.awaiting = on_upstream
-                exchange.since = output_at = output_at + monotonic() - now
-            if num_events and exchange.booking is not None:
-                exchange.booking.advance(num_events)
-            if not (chunk := await content.readany()):
-                return
-            data = reader.feed(chunk)
+    async def _open(self, response: web.StreamResponse) -> None:
+        self._exchange.stream, self._exchange.record.status = response, response.status
+        if self.on_open is not None:
+            self.on_open()
+        try:
+            await response.prepare(self._exchange.http)
+        except ConnectionError:
+            raise ClientGone from None
 
-    def _broken(self, *, maybe_stale: bool) -> Refusal:
+    def _broken(self, error: Broken | None, *, maybe_stale: bool) -> Refusal:
         self._replica.suspect()
+        if error and getattr(error.__cause__, "errno", None) == errno.ETIMEDOUT:
+            return self._failure(Outcome.UPSTREAM_TIMEOUT, "vLLM's host has stopped answering.")
         message = "vLLM closed the connection before its answer was complete."
-        return self._failure(Outcome.UPSTREAM_ERROR, message, maybe_stale=maybe_stale)
+        failure = self._failure(Outcome.UPSTREAM_ERROR, message)
+        if isinstance(failure, Bounce):
+            failure.maybe_stale, failure.was_dropped = maybe_stale, True
+            failure.was_alone = self._engine.lone_call is self
+        return failure
 
-    def _failure(self, outcome: Outcome, message: str, *, maybe_stale: bool = False) -> Refusal:
-        if self._exchange.stream is not None:
-            return Refusal(outcome, message)
-        return Bounce(outcome, message, maybe_stale=maybe_stale)
-
-
-def _complete_retry_hints(headers: dict[str, str]) -> None:
-    """vLLM's own hint stays as it is. Ours only fills a gap."""
-    seconds = headers.get("Retry-After")
-    if seconds is None:
-        headers.update(retry_headers(None) | headers)
-    elif seconds.isdecimal():
-        headers.setdefault("retry-after-ms", f"{seconds}000")
+    def _failure(self, outcome: Outcome, message: str) -> Refusal:
+        return (Bounce if self._exchange.stream is None else Refusal)(outcome, message)

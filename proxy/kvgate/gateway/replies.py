@@ -7,11 +7,13 @@ from aiohttp import web
 
 from kvgate.api import error_body
 from kvgate.fleet.booking import Bookings
+from kvgate.gateway.cors import cors_headers
 from kvgate.gateway.exchange import Awaiting, Exchange
-from kvgate.gateway.incoming import allowed_method
+from kvgate.gateway.routes import allowed_method
 from kvgate.outcome import Outcome, Refusal
 
 JSON = "application/json"
+EVENT_STREAM = "text/event-stream"
 
 _MIN_RETRY_SECONDS = 1.0
 _MAX_RETRY_SECONDS = 59.0  # some SDKs ignore a hint of a minute or more
@@ -30,6 +32,7 @@ class Replies:
             "Content-Type": content_type,
             "x-request-id": record.request_id,
             "x-kvgate-outcome": outcome.value,
+            **cors_headers(exchange),
         }
         if record.shadow:
             return headers  # a client that paces itself by the others would behave differently
@@ -49,10 +52,12 @@ class Replies:
         outcome = refusal.outcome
         status = status or outcome.status(exchange.config.settings.overload_status)
         headers = self.headers(exchange, outcome, JSON)
-        if status in (429, 503):
+        if refusal.is_final:
+            headers["x-should-retry"] = "false"
+        elif status in (429, 503):
             headers |= retry_headers(refusal.retry_after_seconds)
         elif outcome is Outcome.METHOD_NOT_ALLOWED:
-            headers["Allow"] = allowed_method(exchange.http.path)
+            headers["Allow"] = allowed_method(exchange.path)
         elif outcome is Outcome.INVALID_API_KEY:
             headers["WWW-Authenticate"] = "Bearer"
         body = error_body(exchange.api, refusal, status)
@@ -70,6 +75,15 @@ def retry_headers(predicted_seconds: float | None) -> dict[str, str]:
     else:
         seconds = random.uniform(low / _JITTER, low)
     return {"Retry-After": str(math.ceil(seconds)), "retry-after-ms": str(round(seconds * 1000))}
+
+
+def complete_retry_hints(headers: dict[str, str]) -> None:
+    """vLLM's own hint stays as it is. Ours only fills a gap."""
+    seconds = headers.get("retry-after")
+    if seconds is None:
+        headers.update(retry_headers(None) | headers)
+    elif seconds.isdecimal():
+        headers.setdefault("retry-after-ms", f"{seconds}000")
 
 
 async def deliver(exchange: Exchange, response: web.StreamResponse) -> None:

@@ -6,15 +6,17 @@ import logging
 from aiohttp import web
 
 from kvgate.admission import Priority, Start
-from kvgate.api import Api, Demand, StreamReader
-from kvgate.api.codec import dump_body, load_body
+from kvgate.api import Api, Body, Demand, Piece, StreamReader
+from kvgate.api.codec import load_body
 from kvgate.fleet.booking import Booking, Bookings
 from kvgate.fleet.catalog import pools_of
 from kvgate.fleet.replicas import Fleet
+from kvgate.gateway import incoming
 from kvgate.gateway.exchange import Exchange
 from kvgate.gateway.forwarder import Forwarder, least_busy
-from kvgate.gateway.incoming import demand_of, parse, set_deadline, shadow_headers
-from kvgate.gateway.prepare import Job, find_target, make_job, unavailable
+from kvgate.gateway.job import Job
+from kvgate.gateway.prepare import Preparer
+from kvgate.gateway.targets import model_named_in, unavailable
 from kvgate.outcome import Outcome, Refusal
 from kvgate.settings import Tenant
 from kvgate.telemetry import Metrics
@@ -25,48 +27,54 @@ log = logging.getLogger(__name__)
 
 class Shadow:
     def __init__(
-        self, fleet: Fleet, forwarder: Forwarder, bookings: Bookings, metrics: Metrics
+        self,
+        fleet: Fleet,
+        bookings: Bookings,
+        preparer: Preparer,
+        forwarder: Forwarder,
+        metrics: Metrics,
     ) -> None:
         self._fleet = fleet
+        self._bookings = bookings
+        self._preparer = preparer
         self._forwarder = forwarder
         self._metrics = metrics
-        self._bookings = bookings
 
-    async def forward(
-        self, exchange: Exchange, api: Api, tenant: Tenant, raw: bytes
-    ) -> web.StreamResponse:
+    async def forward(self, exchange: Exchange, tenant: Tenant) -> web.StreamResponse:
         exchange.record.shadow = True
-        replicas, body = await self._route(exchange, raw)
+        raw, api = await incoming.read_body(exchange), exchange.api
+        name, exchange.record.stream, fields = await self._preparer.look_at(exchange, _skim, raw)
+        replicas, body = self._route(exchange, name, fields, raw)
         if not replicas:
             raise unavailable(self._fleet)
-        ended = asyncio.Event()
+        ended, headers = asyncio.Event(), incoming.shadow_headers(exchange)
+        if api is None:
+            incoming.keep_query(exchange)
+            if exchange.record.route is None:
+                exchange.record.would_refuse = Outcome.ROUTE_NOT_FOUND
+            return await self._forwarder.at_once(exchange, replicas, body, headers, None)
         judgement = self._judge(exchange, api, tenant, raw, least_busy(replicas), ended)
         exchange.judgement = asyncio.create_task(judgement)
         # As if the client had asked for usage, so that the reader hides nothing.
-        reader = StreamReader(Demand(api, {}, len(raw), stream=True, wants_usage=True))
+        reader = StreamReader(Demand(api, Body({}), len(raw), stream=True, wants_usage=True))
         try:
-            headers = shadow_headers(exchange)
             return await self._forwarder.at_once(exchange, replicas, body, headers, reader)
         finally:
             ended.set()
 
-    async def _route(self, exchange: Exchange, raw: bytes) -> tuple[list[Replica], bytes]:
+    def _route(
+        self, exchange: Exchange, name: str | None, fields: Body | None, raw: bytes
+    ) -> tuple[list[Replica], list[Piece]]:
         """The replicas to choose from, and the body. Any replica can refuse what we cannot read."""
-        everyone = list(self._fleet.replicas)
-        try:
-            body = await parse(load_body, raw)
-        except Refusal:
-            return everyone, raw
-        exchange.record.stream = body.get("stream") is True
-        name = body.get("model")
-        target = self._fleet.catalog.targets.get(name) if isinstance(name, str) else None
+        target = self._fleet.catalog.best(name) if name else None
         if target is None:
-            return everyone, raw
+            return list(self._fleet.replicas), [raw]
         exchange.record.model, exchange.record.adapter = target.model, target.adapter
         listings = [replica.facts.listing for replica in target.replicas if replica.facts]
-        if name == target.name or all(name in listing.names for listing in listings):
-            return target.replicas, raw
-        return target.replicas, dump_body({**body, "model": target.name})  # only we know the alias
+        if fields is None or name == target.name or all(name in each.names for each in listings):
+            return target.replicas, [raw]
+        fields["model"] = target.name  # only we know the alias
+        return target.replicas, fields.pieces()
 
     async def _judge(
         self,
@@ -79,24 +87,24 @@ class Shadow:
     ) -> None:
         try:
             await asyncio.sleep(0)  # let the request leave first
-            set_deadline(exchange, tenant)
-            self._bookings.check_quota(tenant)
-            demand = await demand_of(exchange, api, raw)
-            target = await find_target(exchange, tenant, demand.model, self._fleet)
+            exchange.caller = incoming.caller_of(exchange, tenant, obeys_client=True)
             if not api.uses_engine:
+                demand = await self._preparer.uncounted(exchange, api, raw)
+                await self._preparer.find(exchange, tenant, demand.model)
                 await self._bookings.charge_request_only(tenant, deadline=0)
                 return
-            job = await make_job(exchange, tenant, demand, target, self._fleet)
+            with self._bookings.charged_early(tenant):
+                job = await self._preparer.job(exchange, tenant, api, raw)
             job.request.pools = pools_of([replica])
             await self._book(exchange, job, ended)
         except Refusal as refusal:
             _note_refusal(exchange, tenant, refusal)
         except Exception:
-            log.exception("Judging request %s failed.", exchange.record.request_id)
+            log.exception("Judging request %r failed.", exchange.record.request_id)
 
     async def _book(self, exchange: Exchange, job: Job, ended: asyncio.Event) -> None:
         """Hold the request's quota and room for as long as it really runs."""
-        booking = Booking(self._bookings, job.request, job.tenant, exchange.deadline)
+        booking = Booking(self._bookings, job.request, job.tenant, exchange.caller.deadline)
         with exchange.holding(booking):
             await booking.take_quota()
             start = await booking.next_step()
@@ -106,6 +114,17 @@ class Shadow:
                 exchange.record.would_refuse = start.would_refuse.outcome
             await ended.wait()
         job.verify(exchange.usage, self._metrics)
+
+
+def _skim(raw: bytes) -> tuple[str | None, bool, Body | None]:
+    """The model's name, whether it streams, and the fields if the body is JSON."""
+    try:
+        fields = load_body(raw)
+        name, is_stream = fields.get("model"), fields.get("stream") is True
+    except Refusal:
+        return model_named_in(raw), False, None
+    fields.forget_decoded()
+    return name if isinstance(name, str) else None, is_stream, fields
 
 
 def _note_refusal(exchange: Exchange, tenant: Tenant, refusal: Refusal) -> None:

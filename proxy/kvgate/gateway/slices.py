@@ -1,16 +1,14 @@
 """Sends one slice of a long prompt, which the admission core has asked for."""
 
-import asyncio
 import logging
 from collections.abc import Mapping
-
-import aiohttp
 
 from kvgate.admission import Usage
 from kvgate.api import Api, usage_of_reply
 from kvgate.gateway.exchange import Exchange
 from kvgate.gateway.identity import key_for
-from kvgate.upstream import CannotConnect, Replica
+from kvgate.timeouts import awake_timeout
+from kvgate.upstream import Broken, CannotConnect, Replica
 
 log = logging.getLogger(__name__)
 
@@ -22,14 +20,16 @@ async def send_slice(
     connections, reply = replica.client.connections, None
     exchange.record.slices += 1
     try:
-        async with asyncio.timeout(exchange.config.settings.timeouts.stall_seconds):
+        async with awake_timeout(exchange.config.settings.timeouts.stall_seconds):
             key = key_for(exchange, replica)
-            reply = await connections.post(Api.COMPLETIONS, body, headers, key)
-            answer = await reply.content.read()
+            reply = await connections.send("POST", Api.COMPLETIONS, [body], headers, key)
+            answer = b""
+            while chunk := await reply.read():
+                answer += chunk
         if reply.status == 200 and (usage := usage_of_reply(Api.COMPLETIONS, answer)):
             return usage
         cause = f"status {reply.status}"
-    except (TimeoutError, CannotConnect, aiohttp.ClientError) as error:
+    except (TimeoutError, CannotConnect, Broken) as error:
         cause = type(error).__name__
     finally:
         if reply is not None:

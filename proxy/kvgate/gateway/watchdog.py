@@ -25,8 +25,9 @@ class Watchdog:
             due = monotonic() + SWEEP_SECONDS
             await asyncio.sleep(SWEEP_SECONDS)
             now = monotonic()
-            self._lags.append(max(now - due, 0.0))
+            self._lags.append(lag := max(now - due, 0.0))
             for exchange in [e for e in self._exchanges if e.awaiting is not Awaiting.OURSELVES]:
+                exchange.since = min(exchange.since + lag, now)  # our pause is nobody's silence
                 self._check(exchange, now - exchange.since)
 
     def _check(self, exchange: Exchange, seconds: float) -> None:
@@ -38,12 +39,20 @@ class Watchdog:
             case Awaiting.UPSTREAM if seconds > timeouts.silence_seconds and _overdue(exchange):
                 message = f"vLLM sent nothing for {timeouts.silence_seconds:g} s."
                 exchange.interrupt(Refusal(Outcome.UPSTREAM_TIMEOUT, message))
+            case Awaiting.REST_OF_REPLY if seconds > min(
+                timeouts.stall_seconds, timeouts.silence_seconds
+            ):
+                message = "vLLM stopped in the middle of its reply."
+                exchange.interrupt(Refusal(Outcome.UPSTREAM_TIMEOUT, message))
             case Awaiting.CLIENT if seconds > timeouts.client_write_seconds:
                 exchange.disconnect()
 
 
 def _overdue(exchange: Exchange) -> bool:
-    """A plain answer is silent until it is whole, so on a healthy replica it may take any time."""
+    """A plain answer is silent until it is whole, so on a healthy replica it may take any time.
+
+    So may a stream that hides its reasoning, or that sends its tokens in large batches.
+    """
     if exchange.record.shadow or exchange.replica is None:
         return False
-    return exchange.record.stream or not exchange.replica.up
+    return (exchange.record.stream and not exchange.may_be_silent) or not exchange.replica.up

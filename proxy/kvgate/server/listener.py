@@ -1,24 +1,29 @@
-"""The two ports, with aiohttp's defaults changed where they do not suit a proxy."""
+"""Listens on a port, with aiohttp's defaults changed where they do not suit a proxy."""
 
+import asyncio
 import logging
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
-from typing import Any
+import resource
+import socket
+from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack, asynccontextmanager
+from time import monotonic
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from kvgate.gateway.replies import retry_headers
-from kvgate.telemetry import Metrics
-from kvgate.telemetry.page import status_page
-from kvgate.telemetry.status import Status
+from kvgate.server.connections import Connections, Handler
 
-_METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+SWEEP_SECONDS = 0.5
 _BACKLOG = 4096  # aiohttp's 128 would drop a burst of connections before admission saw it
+# libuv accepts one connection in each turn of the loop, which starves new ones when turns are long.
+_ACCEPTS_AT_ONCE = 256
+_FULL_SECONDS = 0.05
+_OTHER_FILES = 64  # logs, the store, scrapes and the admin port
 # Longer than load balancers keep a connection, so that theirs is the side that closes it.
 _IDLE_CONNECTION_SECONDS = 620.0
 _MAX_HEADER_BYTES = 32 << 10
+_UNREAD_BYTES = 32 << 10  # reading pauses at twice this
 _CLOSE_SECONDS = 0.5  # draining is over by the time a port closes
 
 
@@ -34,71 +39,100 @@ def _is_our_fault(record: logging.LogRecord) -> bool:
 
 _http_log = logging.getLogger(__name__)
 _http_log.addFilter(_is_our_fault)
-_OPTIONS: dict[str, Any] = {"access_log": None, "logger": _http_log}
 
 
-def main_server(
-    handler: Callable[[web.BaseRequest], Awaitable[web.StreamResponse]],
-) -> web.BaseRunner:
+def connections_allowed(wanted: int) -> int:
+    """Each needs a second file for its call to vLLM."""
+    num_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    is_limited = num_files != resource.RLIM_INFINITY
+    return max(1, min(wanted, (num_files - _OTHER_FILES) // 2)) if is_limited else wanted
+
+
+def open_port(handler: Handler, max_connections: int) -> Connections:
     """aiohttp's low-level server: an application's router would only add to each request's cost."""
-    server = web.Server(
+    return Connections(
         handler,
-        handler_cancellation=True,  # a client that leaves must free its room at once
+        max_connections,
         auto_decompress=False,  # or a small body could unpack to any size
         keepalive_timeout=_IDLE_CONNECTION_SECONDS,
         max_field_size=_MAX_HEADER_BYTES,
-        **_OPTIONS,
+        read_bufsize=_UNREAD_BYTES,
+        access_log=None,
+        logger=_http_log,
     )
-    return web.ServerRunner(server, shutdown_timeout=_CLOSE_SECONDS)
-
-
-def admin_app(
-    status: Callable[[], Status], metrics: Metrics, problem: Callable[[], str | None]
-) -> web.BaseRunner:
-    page = status_page()
-
-    async def serve_page(_: web.Request) -> web.Response:
-        return web.Response(body=page.body, headers=page.headers)
-
-    async def serve_health(_: web.Request) -> web.Response:
-        return probe_reply(None)
-
-    async def serve_ready(_: web.Request) -> web.Response:
-        return probe_reply(problem())
-
-    async def serve_metrics(_: web.Request) -> web.Response:
-        headers = {"Content-Type": _METRICS_TYPE}
-        return web.Response(body=await metrics.render(), headers=headers)
-
-    async def serve_status(_: web.Request) -> web.Response:
-        return web.Response(body=status().to_json(), content_type="application/json")
-
-    app = web.Application()
-    app.router.add_get("/", serve_page)
-    app.router.add_get("/health", serve_health)
-    app.router.add_get("/ready", serve_ready)
-    app.router.add_get("/metrics", serve_metrics)
-    app.router.add_get("/status", serve_status)
-    return web.AppRunner(app, shutdown_timeout=_CLOSE_SECONDS, **_OPTIONS)
-
-
-def probe_reply(problem: str | None) -> web.Response:
-    if problem is None:
-        return web.Response(text="ok\n")
-    return web.Response(status=503, text=f"{problem}\n", headers=retry_headers(None))
 
 
 @asynccontextmanager
-async def listen(runner: web.BaseRunner, host: str, port: int) -> AsyncIterator[int]:
+async def listen(
+    connections: Connections, host: str, port: int, head_seconds: Callable[[], float]
+) -> AsyncIterator[int]:
     """Gives the port, which the system chooses if `port` is 0."""
-    await runner.setup()
-    try:
+    loop = asyncio.get_running_loop()
+    with ExitStack() as stack:
         try:
-            await web.TCPSite(runner, host, port, backlog=_BACKLOG).start()
+            found = await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+            sockets = [
+                stack.enter_context(socket.create_server(address, family=family, backlog=_BACKLOG))
+                for family, address in dict.fromkeys((each[0], each[4]) for each in found)
+            ]
         except OSError as error:
             number = error.errno or 0  # negative if the host name does not resolve
             cause = os.strerror(number) if number > 0 else error.strerror or error
             raise StartupError(f"Cannot listen on {host}:{port}: {cause}.") from error
-        yield runner.addresses[0][1]
-    finally:
-        await runner.cleanup()
+        work = [_accept(connections, each) for each in sockets]
+        tasks = [*map(asyncio.create_task, [*work, _sweep(connections, head_seconds)])]
+        try:
+            yield sockets[0].getsockname()[1]
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+            stack.close()
+            connections.pre_shutdown()
+            await connections.shutdown(_CLOSE_SECONDS)
+
+
+async def _accept(connections: Connections, listener: socket.socket) -> None:
+    """Beyond the limit, newcomers wait in the system's backlog."""
+    loop, readable = asyncio.get_running_loop(), asyncio.Event()
+    listener.setblocking(False)
+    starting: set[asyncio.Task[None]] = set()
+    while True:
+        readable.clear()
+        loop.add_reader(listener, readable.set)
+        try:
+            await readable.wait()
+        finally:
+            loop.remove_reader(listener)
+        for number in range(_ACCEPTS_AT_ONCE):
+            if number and connections.num_open >= connections.max_connections:
+                break  # an idle connection is closed only for one that is known to be waiting
+            try:
+                if not connections.make_room():
+                    raise OSError("every connection is in use")
+                client, _ = listener.accept()
+            except (BlockingIOError, ConnectionAbortedError):
+                break
+            except OSError:  # also when the process is out of files
+                await asyncio.sleep(_FULL_SECONDS)
+                break
+            connections.num_open += 1
+            starting.add(task := asyncio.create_task(_start(connections, client)))
+            task.add_done_callback(starting.discard)
+
+
+async def _start(connections: Connections, client: socket.socket) -> None:
+    connection = connections()
+    try:
+        await asyncio.get_running_loop().connect_accepted_socket(lambda: connection, client)
+    except OSError:
+        connection.drop()
+        client.close()
+
+
+async def _sweep(connections: Connections, head_seconds: Callable[[], float]) -> None:
+    while True:
+        # By the time before the sleep, so that a pause of our own is not held against a client.
+        began_before = monotonic() - head_seconds()
+        await asyncio.sleep(SWEEP_SECONDS)
+        connections.drop_slow_heads(began_before)

@@ -17,14 +17,18 @@ from kvgate.fleet.leases import renew_leases
 from kvgate.fleet.replicas import Fleet
 from kvgate.gateway.config import Config
 from kvgate.gateway.exchange import Awaiting
+from kvgate.gateway.memory import Memory
 from kvgate.gateway.path import Gateway, shutting_down
 from kvgate.gateway.watchdog import Watchdog
-from kvgate.server.listener import admin_app, listen, main_server, probe_reply
+from kvgate.server import admin
+from kvgate.server.connections import Connections
+from kvgate.server.listener import connections_allowed, listen, open_port
 from kvgate.server.views import model_views, tenant_views, upstream_views
 from kvgate.settings import Settings, SettingsError
+from kvgate.settings.model import Admin, Listen
 from kvgate.telemetry import Metrics, RequestLog
 from kvgate.telemetry.request_log import write_stdout
-from kvgate.telemetry.status import Status
+from kvgate.telemetry.status import DrainingView, Status
 from kvgate.tenancy import Quotas, Store
 from kvgate.upstream import open_session
 
@@ -45,7 +49,9 @@ class Proxy:
         self._started_at = monotonic()
         self._tasks: set[asyncio.Task[None]] = set()
         self._stack = AsyncExitStack()
-        self._session = open_session(settings.timeouts.connect_seconds)
+        self._session = open_session()
+        self._port = open_port(self._handle, max_connections=0)
+        self.memory = Memory(0, 0)  # both get their limits from the settings, below
         self._store = Store(settings.store) if settings.store else None
         self._quotas = Quotas(self._store)
         self._bookings = Bookings(Admission(), self._quotas)
@@ -58,6 +64,7 @@ class Proxy:
             self._apply(Config(settings)),
             self.fleet,
             self._bookings,
+            self.memory,
             self.metrics,
             self._request_log,
         )
@@ -71,12 +78,10 @@ class Proxy:
                 await self._store.start()
                 stack.push_async_callback(self._store.close)
             stack.push_async_callback(self._stop_work)
-            settings = self._started_with
-            main = listen(main_server(self._handle), settings.listen.host, settings.listen.port)
-            self.port = await stack.enter_async_context(main)
-            app = admin_app(self.status, self.metrics, lambda: self.problem)
-            admin = listen(app, settings.admin.host, settings.admin.port)
-            self.admin_port = await stack.enter_async_context(admin)
+            self.port = await self._listen(stack, self._port, self._started_with.listen)
+            pages = admin.admin_handler(self.status, self.metrics, lambda: self.problem)
+            admin_port = open_port(pages, admin.MAX_CONNECTIONS)
+            self.admin_port = await self._listen(stack, admin_port, self._started_with.admin)
             self._stack = stack.pop_all()
         self.spawn(self.fleet.run())
         self.spawn(self._watchdog.run())
@@ -144,6 +149,9 @@ class Proxy:
             problem=self.problem,
             uptime_seconds=now - self._started_at,
             event_loop_lag_seconds=self._watchdog.lag_seconds,
+            num_connections=self._port.num_open,
+            memory_bytes=self.memory.num_bytes,
+            draining=[DrainingView(each.name, each.num_calls) for each in self.fleet.draining],
             store_up=self._store.up if self._store else None,
             num_log_lines_dropped=self._request_log.num_dropped,
             totals=self.metrics.totals(),
@@ -152,14 +160,22 @@ class Proxy:
             tenants=tenant_views(tenants, models, self._quotas, self.metrics),
         )
 
-    async def _handle(self, http: web.BaseRequest) -> web.StreamResponse:
+    async def _listen(self, stack: AsyncExitStack, port: Connections, at: Listen | Admin) -> int:
+        opened = listen(port, at.host, at.port, lambda: self.settings.timeouts.body_seconds)
+        return await stack.enter_async_context(opened)
+
+    async def _handle(self, http: web.BaseRequest, head_bytes: int) -> web.StreamResponse:
         if http.path == "/health" and http.method in ("GET", "HEAD"):
-            return probe_reply(self.problem and "not ready")
-        return await self._gateway.handle(http)
+            return admin.probe_reply(self.problem and "not ready")
+        return await self._gateway.handle(http, head_bytes)
 
     def _apply(self, config: Config) -> Config:
-        limits = self._quotas.queue_limits = config.settings.queue.limits
+        settings = config.settings
+        limits = self._quotas.queue_limits = settings.queue.limits
         self._bookings.admission.configure((t.policy for t in config.tenants.values()), limits)
+        num_connections = connections_allowed(settings.max_connections)
+        self.memory.max_requests = self._port.max_connections = num_connections
+        self.memory.max_bytes = settings.max_memory_bytes
         return config
 
     async def _until_idle(self, seconds: float, hurry: asyncio.Event) -> None:
@@ -172,6 +188,7 @@ class Proxy:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         self._bookings.close()
+        self._gateway.close()
         self.fleet.counters.close()
 
     def _reap(self, task: asyncio.Task[None]) -> None:

@@ -1,4 +1,4 @@
-"""Reads the settings again on request, and when their file changes."""
+"""Reads the settings again on request, and when their file or a key's file changes."""
 
 import asyncio
 import logging
@@ -19,6 +19,7 @@ class Reloader:
         self._load = load
         self._path = path
         self._asked = asyncio.Event()
+        self._secret_files = proxy.settings.secret_files
         self._tried = self._read()
 
     def ask(self) -> None:
@@ -45,13 +46,25 @@ class Reloader:
         except SettingsError as error:
             log.error("Keeping the old settings. %s", error)
             self._proxy.metrics.reloads.labels("refused").inc()
+        except Exception:
+            log.exception("Keeping the old settings, since reading the new ones failed.")
+            self._proxy.metrics.reloads.labels("refused").inc()
         else:
             log.info("Reloaded the settings.")
             self._proxy.metrics.reloads.labels("applied").inc()
+            self._secret_files = self._proxy.settings.secret_files
+            # A file that has changed since it was loaded still differs from what was tried.
+            now = await asyncio.to_thread(self._read)
+            self._tried = {path: self._tried.get(path, content) for path, content in now.items()}
 
-    def _read(self) -> bytes | None:
-        try:
-            # Not a pipe, as in `--config <(...)`: reading one again could block for ever.
-            return self._path.read_bytes() if self._path and self._path.is_file() else None
-        except OSError:
-            return None
+    def _read(self) -> dict[Path, bytes | None]:
+        paths = [*filter(None, [self._path]), *self._secret_files]
+        return {path: _content(path) for path in paths}
+
+
+def _content(path: Path) -> bytes | None:
+    try:
+        # Not a pipe, as in `--config <(...)`: reading one again could block for ever.
+        return path.read_bytes() if path.is_file() else None
+    except OSError:
+        return None

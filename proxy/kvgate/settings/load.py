@@ -27,7 +27,8 @@ def load_settings(path: Path | None, overrides: Tree | None = None) -> Settings:
     variables, flags = _read_environment(), overrides or {}
     data = _merge(_merge(file.data, variables), flags)
     try:
-        return Settings.model_validate(data, context={"folder": path.parent if path else Path()})
+        context = {"folder": path.parent if path else Path(), "secret_files": set()}
+        return Settings.model_validate(data, context=context)
     except ValidationError as error:
         faults = [explain(details, Settings) for details in error.errors()]
     # A list whose only item is bad is also reported as too short: keep the cause alone.

@@ -1,11 +1,13 @@
 """Every setting, with its documentation. docs/settings.md is generated from these fields."""
 
 import os
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
     Field,
+    PrivateAttr,
     SecretStr,
     ValidationInfo,
     field_validator,
@@ -40,6 +42,13 @@ from kvgate.settings.values import (
 )
 
 Host = Annotated[str, AfterValidator(urls.host)]
+Origin = Annotated[str, AfterValidator(urls.origin)]
+RoutePattern = Annotated[str, AfterValidator(urls.route_pattern)]
+
+_MEMORY_BYTES = 256 << 20
+_RUNNING_REQUESTS = 4000
+# A tenant gets half of the memory. A body takes twice its size until it is counted.
+_MEMORY_PER_BODY = 4
 
 
 class Listen(Section):
@@ -128,8 +137,15 @@ class Limits(Section):
     max_body_bytes: Bytes = 32 << 20
     """The largest request body."""
 
+    max_memory_bytes: Bytes | None = None
+    """The memory that all requests' bodies and token ids may hold, of which one tenant gets half.
+    256 MiB, or more if `max_body_bytes` or a `queue.max_bytes` that you set needs it."""
+
+    max_connections: Count | None = None
+    """Clients' connections. `queue.max_requests` and 4,000 more, if open files allow."""
+
     max_sequences: Count = 1024
-    """The most sequences in one request: prompts times `n`."""
+    """The most sequences that one request may generate: prompts times `n`."""
 
     fallback_max_num_seqs: Count = 64
     """Sequences running on a replica whose KV capacity is unknown."""
@@ -137,7 +153,7 @@ class Limits(Section):
 
 class Timeouts(Section):
     body_seconds: Seconds = 30.0
-    """For a client to send its request body."""
+    """For a client to send its headers, and again for its body."""
 
     connect_seconds: Seconds = 5.0
     """To connect to vLLM."""
@@ -196,6 +212,13 @@ class Settings(Section):
     allowed_media_domains: Annotated[frozenset[Host], OneOrMany] = frozenset()
     """Hosts that media URLs in requests may name. `data:` URLs are always allowed."""
 
+    allowed_origins: Annotated[frozenset[Origin], OneOrMany] = frozenset()
+    """Web pages that may call kvgate from a browser, such as `https://app.example`. `*` is any."""
+
+    extra_routes: Annotated[tuple[RoutePattern, ...], OneOrMany] = ()
+    """Other paths to pass on to vLLM, such as `/v1/audio/transcriptions`. `*` matches any text.
+    Each call needs a key and counts as one request, but not in tokens."""
+
     listen: Listen = Listen()
     admin: Admin = Admin()
     upstreams: Annotated[tuple[UpstreamSettings, ...], OneOrMany] = ()
@@ -207,6 +230,26 @@ class Settings(Section):
     tenant_defaults: TenantDefaults = TenantDefaults()
     tenants: dict[Name, TenantSettings] = Field(default_factory=dict)
     experimental: Experimental = Experimental()
+
+    _secret_files: frozenset[Path] = PrivateAttr(frozenset())
+
+    def model_post_init(self, context: Any, /) -> None:
+        self._secret_files = frozenset((context or {}).get("secret_files", ()))
+
+    @property
+    def secret_files(self) -> frozenset[Path]:
+        """Those that `file:` values were read from."""
+        return self._secret_files
+
+    @property
+    def max_memory_bytes(self) -> int:
+        queue_bytes = self.queue.max_bytes if "max_bytes" in self.queue.model_fields_set else 0
+        for_bodies = 2 * _MEMORY_PER_BODY * self.limits.max_body_bytes
+        return self.limits.max_memory_bytes or max(_MEMORY_BYTES, 2 * queue_bytes, for_bodies)
+
+    @property
+    def max_connections(self) -> int:
+        return self.limits.max_connections or self.queue.max_requests + _RUNNING_REQUESTS
 
     def resolved_tenants(self) -> dict[str, Tenant]:
         """Each tenant with its defaults applied: just `default`, if none is configured."""
@@ -223,6 +266,13 @@ class Settings(Section):
         overlap = len(hosts) == 1 or "0.0.0.0" in hosts
         if overlap and self.listen.port == self.admin.port != 0:
             raise Conflict(("admin", "port"), f"is {self.admin.port}, and so is listen.port")
+        return self
+
+    @model_validator(mode="after")
+    def _largest_body_fits(self) -> Self:
+        if self.max_memory_bytes < (least := _MEMORY_PER_BODY * self.limits.max_body_bytes):
+            cause = f"must be at least {least} bytes, {_MEMORY_PER_BODY} times max_body_bytes"
+            raise Conflict(("limits", "max_memory_bytes"), cause)
         return self
 
     @model_validator(mode="after")

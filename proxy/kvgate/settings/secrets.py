@@ -46,6 +46,7 @@ def _from_environment(name: str) -> str:
 
 def _from_file(name: str, info: ValidationInfo) -> str:
     path = locate(name, info)
+    (info.context or {}).get("secret_files", set()).add(path)
     try:
         secret = decode(path.read_bytes()).strip()
     except OSError as error:

@@ -114,8 +114,8 @@ class TenantDefaults(Section):
     """Overrides the top-level setting."""
 
     cache_salt: bool | SecretStr = False
-    """Gives it a prefix cache of its own. `true` derives the salt from its keys;
-    a secret keeps the salt the same when they change."""
+    """Gives it a prefix cache of its own. `true` derives the salt from its first key,
+    so add new keys at the end. A secret keeps the salt the same when that key goes."""
 
     @field_validator("cache_salt", mode="before")
     @classmethod
@@ -169,6 +169,6 @@ class TenantSettings(TenantDefaults):
         """The same on every proxy, and out of other tenants' reach."""
         if self.cache_salt is False:
             return None
-        secrets = self.api_keys if self.cache_salt is True else (self.cache_salt,)
-        material = "".join(sorted(secret.get_secret_value() for secret in secrets))
+        secrets = self.api_keys[:1] if self.cache_salt is True else (self.cache_salt,)
+        material = "".join(secret.get_secret_value() for secret in secrets)
         return hmac.digest(material.encode(errors="surrogatepass"), name.encode(), "sha256").hex()

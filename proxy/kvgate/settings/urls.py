@@ -65,3 +65,18 @@ def _split(text: str, *, example: str) -> SplitResult:
     except ValueError:
         pass  # its message quotes the URL, which may hold a password
     raise ValueError(f"must be a URL such as {example}")
+
+
+def origin(text: str) -> str:
+    """As a browser sends it."""
+    text = text.strip().lower().rstrip("/")
+    if text != "*" and not re.fullmatch(r"[a-z][a-z0-9+.-]*://[a-z0-9.:\[\]_-]+", text):
+        raise ValueError("must be a scheme and a host with no path, such as https://app.example")
+    return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", text)
+
+
+def route_pattern(text: str) -> str:
+    text = text.strip().rstrip("/")
+    if not re.fullmatch(r"(/[\w.~:@+=,*-]+)+", text, re.ASCII):
+        raise ValueError("must be a path that starts with /, such as /v1/audio/transcriptions")
+    return text

@@ -85,6 +85,14 @@ def _process(status: Status) -> Iterator[Metric]:
         "Request log lines that stdout did not take.",
         status.num_log_lines_dropped,
     )
+    yield GaugeMetricFamily("kvgate_connections", "Open on the main port.", status.num_connections)
+    yield GaugeMetricFamily(
+        "kvgate_request_memory_bytes", "What requests hold of the budget.", status.memory_bytes
+    )
+    draining = _gauge("upstream_draining_requests", "Running on a removed replica.", "upstream")
+    for name in {each.name for each in status.draining}:
+        draining.add_metric([name], sum(e.num_running for e in status.draining if e.name == name))
+    yield draining
     if status.store_up is not None:
         yield GaugeMetricFamily(
             "kvgate_store_up", "Whether the shared store answers.", status.store_up

@@ -8,7 +8,7 @@ from kvgate.outcome import Outcome
 
 @dataclass
 class Record:
-    """One line of the request log. The fields are public, and none holds text from a client."""
+    """A line of the request log. Its fields are public. Only `request_id` is a client's text."""
 
     time: datetime
     request_id: str

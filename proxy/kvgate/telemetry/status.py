@@ -30,6 +30,14 @@ class UpstreamView:
 
 
 @dataclass(frozen=True)
+class DrainingView:
+    """A replica that has been removed."""
+
+    name: str
+    num_running: int
+
+
+@dataclass(frozen=True)
 class ModelView:
     name: str
     window: int | None  # None once its last replica has been removed
@@ -66,6 +74,9 @@ class Status:
     problem: str | None  # why it is not ready
     uptime_seconds: float
     event_loop_lag_seconds: float
+    num_connections: int
+    memory_bytes: int  # that requests hold, of limits.max_memory_bytes
+    draining: list[DrainingView]
     store_up: bool | None  # None without a store
     num_log_lines_dropped: int
     totals: Totals

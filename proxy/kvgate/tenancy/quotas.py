@@ -86,12 +86,26 @@ class Quotas:
         self._clock = clock
         self._lines: dict[str, _Line] = {}
 
-    def check(self, tenant: Tenant) -> None:
-        """Refuses early, before the cost of counting, if the request allowance is spent."""
-        if tenant.requests_per_minute and tenant.priority is not Priority.BATCH:
-            requests = self._line(tenant).account.requests
-            if wait := requests.seconds_until(1, self._clock()):
-                raise refusals.short_of(Shortage.REQUESTS, tenant, wait)
+    def charge_early(self, tenant: Tenant) -> bool:
+        """Takes one request ahead of `reserve`. False if it has no such quota, or must wait."""
+        if not tenant.requests_per_minute:
+            return False
+        line, now = self._line(tenant), self._clock()
+        wait = line.account.requests.seconds_until(1, now)
+        if tenant.priority is Priority.BATCH and (wait or line.num_requests):
+            return False
+        if wait:
+            raise refusals.short_of(Shortage.REQUESTS, tenant, wait)
+        line.account.requests.add(1, now)
+        return True
+
+    def end_early_charge(self, tenant: Tenant, *, stays: bool) -> None:
+        line = self._lines[tenant.name]
+        if not stays:
+            line.account.requests.add(-1, self._clock())
+            line.changed.set()
+        elif self._store:
+            self._store.report(line.account, self._clock)
 
     async def reserve(
         self,
@@ -103,13 +117,18 @@ class Quotas:
         num_sequences: int,
         max_wait_seconds: float,
         num_bytes: int = 0,
+        may_be_too_large: bool = True,
     ) -> Grant:
-        """`output_tokens` is a forecast unless `forced`. A cancelled call holds no tokens."""
+        """`output_tokens` is a forecast unless `forced`. A cancelled call holds no tokens.
+
+        A sum or an estimate is never too large: it takes the whole quota, and leaves a debt.
+        """
         least_tokens = prompt_tokens + (output_tokens if forced else min(output_tokens, 1))
         tokens = 0
         if tenant.tokens_per_minute:
-            if least_tokens > tenant.tokens_per_minute:
+            if least_tokens > tenant.tokens_per_minute and may_be_too_large:
                 raise refusals.too_many_tokens(tenant, least_tokens)
+            least_tokens = min(least_tokens, tenant.tokens_per_minute)
             tokens = min(prompt_tokens + output_tokens, tenant.tokens_per_minute)
         if tenant.max_concurrent and num_sequences > tenant.max_concurrent:
             raise refusals.too_many_sequences(tenant, num_sequences)

@@ -21,7 +21,7 @@ def too_many_sequences(tenant: Tenant, num_sequences: int) -> Refusal:
     return Refusal(
         Outcome.REQUEST_TOO_LARGE_FOR_TENANT,
         f"This request has {num_sequences} sequences, and you may run {tenant.max_concurrent} at "
-        "once. Lower `n`, or send fewer prompts.",
+        "once. Lower `n`.",
     )
 
 

@@ -22,6 +22,7 @@ from redis.commands.core import AsyncScript
 from kvgate.settings import StoreSettings
 from kvgate.tenancy.account import Account, Bucket, Claim, Shortage
 from kvgate.tenancy.shares import divide
+from kvgate.timeouts import awake_timeout
 
 logger = logging.getLogger(__name__)
 
@@ -198,7 +199,12 @@ class Store:
             if was_up and not self.up:
                 return None
             try:
-                async with asyncio.timeout(_CALL_SECONDS if self.up else _CONNECT_SECONDS):
+                async with awake_timeout(_CALL_SECONDS if self.up else _CONNECT_SECONDS):
+                    if not self.up:
+                        # After a failover the name leads elsewhere, and the old primary still
+                        # answers, but takes no writes.
+                        await self._redis.connection_pool.disconnect()
+                        await self._redis.delete(f"{self._prefix}:never-set")
                     arguments = [self._proxy, str(self._lease_seconds), orjson.dumps(payload)]
                     reply = orjson.loads(await script(keys, arguments))  # type: ignore[arg-type]
             # Whatever answers at that address, and whatever the URL's options, requests go on.

@@ -8,23 +8,25 @@ from kvgate.upstream.client import (
     VllmClient,
     open_session,
 )
-from kvgate.upstream.connections import CannotConnect, Reply
+from kvgate.upstream.connection import Broken, Connection
 from kvgate.upstream.discovery import Capacity, Facts, discover
 from kvgate.upstream.dns import Address, addresses_of
 from kvgate.upstream.engine import Engine
 from kvgate.upstream.metrics import Scrape, parse_metrics
+from kvgate.upstream.pool import CannotConnect
 from kvgate.upstream.replica import Replica, State
 
 __all__ = [
     "RANK_HEADER",
     "Address",
+    "Broken",
     "CannotConnect",
     "Capacity",
+    "Connection",
     "Engine",
     "Facts",
     "KeyRefused",
     "Replica",
-    "Reply",
     "Scrape",
     "State",
     "Unreachable",

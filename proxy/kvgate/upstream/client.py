@@ -1,6 +1,5 @@
 """HTTP calls to one vLLM server."""
 
-import asyncio
 import errno
 from collections.abc import Awaitable, Mapping
 from time import monotonic
@@ -11,12 +10,14 @@ import orjson
 from yarl import URL
 
 from kvgate.outcome import Outcome, Refusal
-from kvgate.upstream.connections import IDLE_SECONDS, Connections
+from kvgate.timeouts import awake_timeout
+from kvgate.upstream import pool
 from kvgate.upstream.metrics import Scrape, parse_metrics
 
 RANK_HEADER = "X-data-parallel-rank"
 
 _TOKENIZE_SECONDS = 60.0
+_MAX_TOKENS_BYTES = 16 << 20  # of a reply: over two million tokens
 
 
 class UpstreamError(Exception):
@@ -31,11 +32,13 @@ class KeyRefused(UpstreamError):
     """vLLM wants an API key, and got none or a wrong one."""
 
 
-def open_session(connect_seconds: float = 5.0) -> aiohttp.ClientSession:
+def open_session() -> aiohttp.ClientSession:
     """A session for look-ups, each of which sets its own time limit."""
     return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_SECONDS),
-        timeout=aiohttp.ClientTimeout(total=None, sock_connect=connect_seconds),
+        connector=aiohttp.TCPConnector(
+            limit=0, keepalive_timeout=pool.IDLE_SECONDS, ssl=pool.tls_context()
+        ),
+        timeout=aiohttp.ClientTimeout(total=None),
         cookie_jar=aiohttp.DummyCookieJar(),
         skip_auto_headers=("Accept-Encoding",),
     )
@@ -59,7 +62,7 @@ class VllmClient:
         self._lookup_seconds = lookup_seconds
         self._host = host
         self._tls_name = URL(f"//{host}").host if host and url.startswith("https:") else None
-        self.connections = Connections(url, host, lookup_seconds)
+        self.connections = pool.ConnectionPool(url, host, lookup_seconds)
 
     def send(
         self,
@@ -128,22 +131,34 @@ class VllmClient:
             raise Refusal(Outcome.UPSTREAM_REFUSED, _error_message(reply))
         raise _cannot_count()
 
-    async def probe(self, model: str, rank: int | None, seconds: float) -> None:
-        """Have the engine do the least possible work. /health answers even when it hangs."""
+    async def probe(self, model: str, rank: int | None, seconds: float) -> bool:
+        """Have the engine do the least possible work. /health answers even when it hangs.
+
+        False if it takes none of the requests. Its server has answered, and no more can be asked.
+        """
         headers = {} if rank is None else {RANK_HEADER: str(rank)}
         for path, fields in (
             ("/v1/completions", {"prompt": "Hello", "max_tokens": 1}),
             ("/v1/embeddings", {"input": "Hello"}),
+            ("/pooling", {"input": "Hello"}),
         ):
             body = {"model": model, **fields}
             status, _ = await self._call(
                 path, key=self.api_key, body=body, headers=headers, seconds=seconds
             )
             if status == 200:
-                return
+                return True
             if status >= 500 and status != 501:
                 raise UpstreamError(f"a one-token request was answered with {status}")
-        # The model takes neither request. Its server has answered, and no more can be asked.
+        return False
+
+    async def has_model(self, model: str, seconds: float) -> bool:
+        """Asks for one token of it, which makes vLLM load an adapter that it can find."""
+        body = {"model": model, "prompt": "Hello", "max_tokens": 1}
+        status, _ = await self._call(
+            "/v1/completions", key=self.api_key, body=body, seconds=seconds
+        )
+        return status == 200
 
     async def _call(
         self,
@@ -158,8 +173,11 @@ class VllmClient:
         headers = {"Content-Type": "application/json", **(headers or {})}
         seconds = seconds or self._lookup_seconds
         try:
-            async with asyncio.timeout(seconds):
-                async with await self.send(method, path, data, headers, key) as response:
+            async with awake_timeout(seconds):
+                response = await self.send(method, path, data, headers, key)
+                async with response:
+                    if path == "/tokenize" and (response.content_length or 0) > _MAX_TOKENS_BYTES:
+                        raise UpstreamError(f"{path} gave too many tokens to read")
                     return response.status, await response.read()
         except TimeoutError as error:
             raise UpstreamError(f"{path} did not answer within {seconds:g} s") from error

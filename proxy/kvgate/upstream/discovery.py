@@ -1,8 +1,10 @@
 """What a vLLM server reveals about itself, and where each fact came from."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from kvgate.admission.messages import PoolSpec, Sizing
@@ -10,6 +12,11 @@ from kvgate.upstream.client import KeyRefused, UpstreamError, VllmClient
 from kvgate.upstream.metrics import Scrape
 
 _DEFAULT_BLOCK_SIZE = 16
+
+# The first releases of vLLM that are known to do these things.
+PRIORITY_SINCE = (0, 9, 2)
+REPEATED_IDS_SINCE = (0, 20)  # before, two running requests with one id are an error
+MESSAGES_SALT_SINCE = (0, 32)  # before, /v1/messages ignores `cache_salt`
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,8 +69,12 @@ class Facts:
 
     @property
     def takes_priority(self) -> bool:
-        """The old V0 engine fails a request that has a priority, so it takes proof of V1."""
-        return self.scrape.labels_engines
+        """The V0 engine and the first releases of V1 fail a request that has a priority."""
+        return self.scrape.labels_engines and not self.is_older_than(PRIORITY_SINCE)
+
+    def is_older_than(self, release: tuple[int, ...]) -> bool:
+        """False if unknown, as for a build from source, which calls itself 0.1."""
+        return (0, 2) <= _release(self.version or "") < release
 
     def capacity(self, override: int | None = None) -> Capacity:
         if override is not None:
@@ -174,6 +185,11 @@ def _listing(cards: list[dict[str, Any]], *, protected: bool) -> Listing:
         window=window,
         protected=protected,
     )
+
+
+@cache
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"[0-9]{1,6}", version)[:3]))
 
 
 def _count(labels: Mapping[str, str], name: str) -> int | None:

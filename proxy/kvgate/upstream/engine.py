@@ -19,6 +19,7 @@ class Engine:
         self.rank = rank
         self.pool = pool
         self.calls: set[Call] = set()
+        self.lone_call: Call | None = None  # it has had the engine to itself so far
         self.reading: Reading | None = None
         self.progress_at = 0.0  # the relay sets this as output arrives
         # Stays set when a client gives up, or impatient clients would hide a hang for ever.
@@ -26,12 +27,14 @@ class Engine:
 
     def begin(self, call: Call, now: float) -> None:
         self.calls.add(call)
+        self.lone_call = call if len(self.calls) == 1 else None
         if not self._owes_answer:
             self._owes_answer = True
             self.progress_at = now
 
     def end(self, call: Call, *, answered: bool) -> None:
         self.calls.discard(call)
+        self.lone_call = None
         if answered and not self.calls:
             self._owes_answer = False
 

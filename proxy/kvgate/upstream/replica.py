@@ -14,11 +14,13 @@ from enum import StrEnum
 from time import monotonic
 from typing import Protocol
 
+from xxhash import xxh32_hexdigest
+
 from kvgate.upstream.client import KeyRefused, Unreachable, UpstreamError, VllmClient
-from kvgate.upstream.connections import CannotConnect
 from kvgate.upstream.discovery import Facts, discover, list_models
 from kvgate.upstream.engine import Engine
 from kvgate.upstream.metrics import Scrape
+from kvgate.upstream.pool import CannotConnect
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +58,7 @@ class Owner(Protocol):
 class Replica:
     def __init__(self, name: str, client: VllmClient, owner: Owner) -> None:
         self.name = name
+        self.tag = xxh32_hexdigest(name.encode())  # stands for it where its address must not show
         self.client = client
         self.state = State.DOWN
         self.problem: str | None = None  # why it is not up
@@ -69,6 +72,7 @@ class Replica:
         self._restarted = False
         self._recheck_at = 0.0
         self._retired = False
+        self._first_rank = 0  # the engine that its rank header calls 0
 
     @property
     def up(self) -> bool:
@@ -85,7 +89,7 @@ class Replica:
 
     def pin(self, engine: Engine) -> int | None:
         """The rank that sends a request to `engine`, if the server has a choice."""
-        return engine.rank if len(self.engines) > 1 else None
+        return engine.rank - self._first_rank if len(self.engines) > 1 else None
 
     async def run(self) -> None:
         """Returns once the replica is retired and its last call has ended."""
@@ -107,6 +111,13 @@ class Replica:
     def suspect(self) -> None:
         """A request has failed here: check its health now."""
         self._recheck_at = 0.0
+
+    async def is_alive(self) -> bool:
+        try:
+            await self.client.check_health()
+        except UpstreamError:
+            return False
+        return True
 
     def cannot_connect(self, error: CannotConnect) -> None:
         if getattr(error.__cause__, "errno", None) in _OUR_LIMITS:
@@ -161,6 +172,7 @@ class Replica:
             self.set_aside(State.ASLEEP, "it is asleep")
             return
         self._adopt(facts)
+        await self._find_first_rank(facts)
         await asyncio.gather(*(self._warm_up(facts, engine) for engine in self.engines))
         self._enter(State.WARMING, self.problem)
         await self._owner.prepare(self, restarted=self._restarted)
@@ -182,6 +194,15 @@ class Replica:
         if not facts.scrape.readings:
             self.engines[0].reading = None
         self._owner.changed()
+
+    async def _find_first_rank(self, facts: Facts) -> None:
+        """On a second node, metrics have global ranks. The header may take those, or local ones."""
+        ranks, self._first_rank = facts.ranks, 0
+        if len(ranks) > 1 and min(ranks):
+            takes_global = await self.client.probe(
+                facts.model, max(ranks), self._owner.stall_seconds
+            )
+            self._first_rank = 0 if takes_global else min(ranks)
 
     async def _warm_up(self, facts: Facts, engine: Engine) -> None:
         try:

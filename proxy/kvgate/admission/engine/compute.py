@@ -130,9 +130,10 @@ class Compute:
 
     def generated_tokens(self, run: Run, now: float) -> float:
         request = run.ticket.request
-        if request.stream:
-            return request.num_events * run.ticket.profile.tokens_per_event / request.num_sequences
-        return 0.0 if run.is_sliced else max(0.0, self.steps.steps(now) - run.first_step)
+        seen = request.num_events * run.ticket.profile.tokens_per_event / request.num_sequences
+        if run.is_sliced or (request.stream and not (request.hides_tokens and seen)):
+            return seen
+        return max(seen, self.steps.steps(now) - run.first_step)
 
     def observe(self, reading: Reading, last: Correction, now: float) -> float:
         """Gives the steps of decoding since the last scrape."""

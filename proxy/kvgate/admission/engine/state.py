@@ -247,7 +247,7 @@ class EngineState:
         request, profile = run.ticket.request, run.ticket.profile
         if not request.forced_output and run.generated_tokens < request.max_tokens:
             profile.lengths.ended(run.generated_tokens)
-        if request.num_events:
+        if request.num_events and not request.hides_tokens:
             # Opening and closing events carry no tokens, so long answers say the most.
             weight = request.num_events / (request.num_events + 500)
             ratio = usage.output_tokens / request.num_events

@@ -82,6 +82,10 @@ function showReplicas(status, timeline) {
   const views = status.upstreams.flatMap((upstream) =>
     (upstream.engines.length ? upstream.engines : [null]).map((engine) => replicaView(upstream, engine, timeline)),
   );
+  for (const { name, num_running } of status.draining) {
+    const heading = el("div", { class: "heading" }, el("h3", {}, name), el("span", { class: "state warn" }, "draining"));
+    views.push(el("article", {}, heading, empty(`Removed, with ${count(num_running)} still running.`)));
+  }
   show("replicas", views.length ? views : empty("No replica has been found yet."));
 }
 

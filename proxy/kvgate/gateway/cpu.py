@@ -1,0 +1,47 @@
+"""Lets requests in no faster than the proxy's one core can take them.
+
+Only a few begin in each turn of the event loop, so streams keep flowing however many arrive, and
+the rest wait where the highest class goes first.
+"""
+
+import asyncio
+import logging
+from time import monotonic
+
+from kvgate.outcome import Outcome, Refusal
+from kvgate.turns import Caller, Turns
+
+log = logging.getLogger(__name__)
+
+NUM_AT_ONCE = 32
+# A tenant's newcomers are refused once its line has stood for this share of their wait, or so long.
+STANDING_SHARE = 0.125
+MAX_STANDING_SECONDS = 5.0
+_MIN_STANDING_SECONDS = 0.25
+_WARNING_SECONDS = 60.0
+_CAUSE = "kvgate itself is short of CPU"
+
+
+class Cpu:
+    def __init__(self) -> None:
+        self._turns = Turns(NUM_AT_ONCE, _CAUSE)
+        self._warning_at = 0.0
+
+    async def enter(self, caller: Caller) -> None:
+        if (
+            waited := self._turns.longest_wait_seconds(caller, monotonic())
+        ) > _MIN_STANDING_SECONDS:
+            self._shed(caller, waited)
+        await self._turns.take(caller)
+        asyncio.get_running_loop().call_soon(self._turns.give_back)
+
+    def _shed(self, caller: Caller, waited_seconds: float) -> None:
+        allowed = STANDING_SHARE * (caller.deadline - caller.arrived_at)
+        if waited_seconds > min(allowed, MAX_STANDING_SECONDS):
+            if monotonic() >= self._warning_at:
+                self._warning_at = monotonic() + _WARNING_SECONDS
+                log.warning(
+                    "%s, and refuses requests from the lowest class up. Add a proxy.", _CAUSE
+                )
+            message = f"{_CAUSE}. Retry shortly."
+            raise Refusal(Outcome.WAIT_TOO_LONG, message, retry_after_seconds=waited_seconds)

@@ -1,0 +1,158 @@
+"""A counted request: what admission is asked for, and what each replica is sent."""
+
+from dataclasses import dataclass
+
+from kvgate.admission import TOKEN_BYTES, Request, Usage
+from kvgate.api import Api, Demand, OutputLimit, Piece, check_window, slice_body, upstream_body
+from kvgate.counting import Counted, Counter
+from kvgate.fleet.catalog import Target, pools_of
+from kvgate.gateway.exchange import Exchange
+from kvgate.outcome import Outcome, Refusal
+from kvgate.settings import ContextOverflow, Tenant
+from kvgate.telemetry import Metrics
+from kvgate.upstream import Replica
+from kvgate.upstream.discovery import MESSAGES_SALT_SINCE, REPEATED_IDS_SINCE
+
+# Admission's work grows with the number of prompts, so a longer list is booked as this many.
+_MAX_BOOKED_PROMPTS = 1024
+
+
+@dataclass(slots=True)
+class Job:
+    tenant: Tenant
+    demand: Demand
+    target: Target
+    counter: Counter
+    counted: Counted
+    limit: OutputLimit
+    request: Request
+
+    @property
+    def may_lift_limit(self) -> bool:
+        """Whether we have set a limit without knowing the room, in an API that needs none."""
+        is_optional = not self.demand.api.wire.is_anthropic
+        return self.limit.lowered and not self.counted.exact and is_optional
+
+    def lift_limit(self, exchange: Exchange) -> None:
+        self.limit = OutputLimit(self.limit.max_tokens, lifted=True)
+        exchange.record.lowered_max_tokens = None
+
+    def body_for(self, replica: Replica, exchange: Exchange) -> list[Piece]:
+        request_id = exchange.id
+        if self.demand.api is Api.RESPONSES and exchange.config.keeps_responses:
+            request_id += replica.tag  # so that any proxy can tell where the response is stored
+        return upstream_body(
+            self.demand,
+            model=self.target.name,
+            limit=self.limit,
+            priority=self._priority(replica),
+            request_id=request_id,
+            cache_salt=self.tenant.cache_salt,
+        )
+
+    def headers_for(self, replica: Replica, exchange: Exchange) -> dict[str, str]:
+        headers = {}
+        if exchange.record.request_id != exchange.id and not _is_older(replica, REPEATED_IDS_SINCE):
+            headers["X-Request-Id"] = exchange.record.request_id
+        # This API has no such field in its body.
+        if self.demand.api.wire.is_anthropic and (priority := self._priority(replica)):
+            headers["X-Vllm-Priority"] = str(priority)
+        return headers
+
+    def slice_for(self, replica: Replica, request_id: str, num_tokens: int) -> bytes:
+        return slice_body(
+            self.demand,
+            memoryview(self.request.prompts[0])[: num_tokens * TOKEN_BYTES],
+            model=self.target.name,
+            priority=self._priority(replica),
+            request_id=f"{request_id}-slice-{num_tokens}",
+            cache_salt=self.tenant.cache_salt,
+        )
+
+    def drop_body(self, exchange: Exchange) -> None:
+        """An answer can stream for minutes, and by then only the token ids are needed."""
+        self.demand.body.clear()
+        exchange.hold(self.request.num_bytes - self.demand.num_bytes)
+
+    def verify(self, usage: Usage | None, metrics: Metrics) -> None:
+        """Check our count against vLLM's."""
+        if usage and not self.counter.verify(self.demand, self.counted, usage.prompt_tokens):
+            metrics.count_mismatches.labels(self.target.model).inc()
+
+    def _priority(self, replica: Replica) -> int | None:
+        takes_priority = replica.facts is not None and replica.facts.takes_priority
+        return self.tenant.priority.rank if takes_priority else None
+
+
+def make_job(
+    exchange: Exchange,
+    tenant: Tenant,
+    demand: Demand,
+    target: Target,
+    counter: Counter,
+    counted: Counted,
+) -> Job:
+    demand.prompts = []  # the body has the same text, and takes less room
+    exchange.record.counted_tokens = counted.num_tokens
+    limit = check_window(
+        demand,
+        longest_prompt_tokens=counted.longest_tokens,
+        exact=counted.exact,
+        window=target.window,
+        clamp=tenant.on_context_overflow is ContextOverflow.CLAMP,
+        max_output_tokens=tenant.max_output_tokens,
+        is_partial=counted.is_partial,
+    )
+    if limit.lowered:
+        exchange.record.lowered_max_tokens = limit.max_tokens
+    if tenant.cache_salt and demand.api.wire.is_anthropic:
+        _check_salt_is_obeyed(target)
+    if is_merged := len(counted.prompts) > _MAX_BOOKED_PROMPTS and not demand.api.generates:
+        starts = range(_MAX_BOOKED_PROMPTS)
+        counted.prompts = [b"".join(counted.prompts[i::_MAX_BOOKED_PROMPTS]) for i in starts]
+    request = Request(
+        tenant=tenant.name,
+        model=target.model,
+        prompts=counted.prompts,
+        max_tokens=limit.max_tokens,
+        n=demand.n,
+        stream=demand.stream,
+        hides_tokens=demand.hides_tokens,
+        forced_output=demand.forced_output,
+        cache_namespace=_cache_namespace(target.adapter, tenant.cache_salt, demand.cache_salt),
+        reads_cache=demand.reads_cache,
+        num_bytes=demand.num_bytes + sum(map(len, counted.prompts)),
+        shadow=exchange.record.shadow,
+        pools=_pools(demand, target),
+        exact_ids=counted.exact and not is_merged,
+        is_estimate=is_merged or not counted.exact,
+    )
+    exchange.num_sequences, exchange.may_be_silent = request.num_sequences, demand.hides_tokens
+    exchange.hold(request.num_bytes)
+    return Job(tenant, demand, target, counter, counted, limit, request)
+
+
+def _pools(demand: Demand, target: Target) -> frozenset[str] | None:
+    """A stored response can be continued only where it is stored."""
+    if isinstance(previous := demand.body.get("previous_response_id"), str):
+        holders = [each for each in target.replicas if each.up and previous.endswith(each.tag)]
+        return pools_of(holders) or target.pools
+    return target.pools
+
+
+def _check_salt_is_obeyed(target: Target) -> None:
+    if any(_is_older(replica, MESSAGES_SALT_SINCE) for replica in target.replicas):
+        raise Refusal(
+            Outcome.FIELD_NOT_ALLOWED,
+            "Your prompts are to have a private cache, and this release of vLLM cannot give one on "
+            "/v1/messages. Use /v1/chat/completions, or ask the operator to upgrade vLLM.",
+            param="cache_salt",
+        )
+
+
+def _is_older(replica: Replica, release: tuple[int, ...]) -> bool:
+    return replica.facts is not None and replica.facts.is_older_than(release)
+
+
+def _cache_namespace(*parts: str | None) -> str:
+    return repr(parts) if any(parts) else ""

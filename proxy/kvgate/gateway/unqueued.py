@@ -1,0 +1,90 @@
+"""The routes that take no place in the queue: descriptions, tokenizing, and `extra_routes`."""
+
+import time
+
+import orjson
+from aiohttp import web
+
+from kvgate.api import Piece, upstream_body
+from kvgate.fleet.booking import Bookings
+from kvgate.fleet.replicas import Fleet
+from kvgate.gateway import incoming
+from kvgate.gateway.exchange import Exchange
+from kvgate.gateway.forwarder import Forwarder
+from kvgate.gateway.prepare import Preparer
+from kvgate.gateway.replies import JSON, Replies
+from kvgate.gateway.routes import MODELS_PATH, Route
+from kvgate.gateway.targets import model_named_in, unavailable
+from kvgate.outcome import Outcome
+from kvgate.settings import Tenant
+from kvgate.upstream import Replica
+
+
+class Unqueued:
+    def __init__(
+        self,
+        fleet: Fleet,
+        bookings: Bookings,
+        preparer: Preparer,
+        forwarder: Forwarder,
+        replies: Replies,
+    ) -> None:
+        self._fleet = fleet
+        self._bookings = bookings
+        self._preparer = preparer
+        self._forwarder = forwarder
+        self._replies = replies
+        self._created = int(time.time())
+
+    async def describe(self, exchange: Exchange, tenant: Tenant, route: Route) -> web.Response:
+        """kvgate answers these itself."""
+        if route is Route.MODELS and (name := exchange.path.removeprefix(MODELS_PATH)[1:]):
+            await self._preparer.find(exchange, tenant, name)
+            reply = self._fleet.catalog.card(name, self._created)
+        elif not (catalog := self._fleet.catalog).targets:
+            raise unavailable(self._fleet)
+        elif route is Route.MODELS:
+            cards = [catalog.card(name, self._created) for name in catalog.names_for(tenant)]
+            reply = {"object": "list", "data": cards}
+        else:
+            versions = (each.facts.version for each in catalog.replicas_for(tenant) if each.facts)
+            reply = {"version": next(versions, None)}
+        headers = self._replies.headers(exchange, Outcome.OK, JSON)
+        return web.Response(body=orjson.dumps(reply), headers=headers)
+
+    async def forward(self, exchange: Exchange, tenant: Tenant) -> web.StreamResponse:
+        """Each counts as one request, and for no tokens."""
+        headers = incoming.forwarded_headers(exchange)
+        with self._bookings.charged_early(tenant):
+            raw = await incoming.read_body(exchange)
+            if exchange.api is None:
+                replicas, body = await self._as_it_came(exchange, tenant, raw)
+                headers |= incoming.content_headers(exchange)
+            else:
+                demand = await self._preparer.uncounted(exchange, exchange.api, raw)
+                target = await self._preparer.find(exchange, tenant, demand.model)
+                replicas = target.replicas if target.reachable else []
+                body = upstream_body(
+                    demand,
+                    model=target.name,
+                    limit=None,
+                    priority=None,
+                    request_id="",
+                    cache_salt=None,
+                )
+            if not replicas:
+                raise unavailable(self._fleet)
+        await self._bookings.charge_request_only(tenant, exchange.caller.deadline)
+        return await self._forwarder.at_once(exchange, replicas, body, headers, None)
+
+    async def _as_it_came(
+        self, exchange: Exchange, tenant: Tenant, raw: bytes
+    ) -> tuple[list[Replica], list[Piece]]:
+        if name := await self._preparer.look_at(exchange, model_named_in, raw):
+            replicas = (await self._preparer.find(exchange, tenant, name)).replicas
+        else:
+            replicas = self._fleet.catalog.replicas_for(tenant)
+        # A stored response's id says where it is.
+        holders = [replica for replica in replicas if replica.tag in exchange.path]
+        incoming.keep_query(exchange)
+        return holders or replicas, [raw]

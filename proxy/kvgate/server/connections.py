@@ -1,0 +1,155 @@
+"""Bounds what a client can hold before it has shown a key: connections, and their headers.
+
+aiohttp bounds one header and the number of headers, but not their sum, their time, or the number of
+connections. Its protocol class is extended here to add those.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from time import monotonic
+from typing import Any
+
+from aiohttp import StreamReader, web
+from aiohttp.web_protocol import RequestHandler
+
+MAX_HEAD_BYTES = 96 << 10
+# An ordinary request's headers take less memory than this. All larger ones share the next figure.
+LIGHT_BYTES = 12 << 10
+MAX_HEAVY_BYTES = 32 << 20
+# A connection that has been idle for less may have sent a request that is not read yet.
+MIN_IDLE_SECONDS = 0.25
+_BYTES_PER_LINE = 300  # the Python objects of one header
+_MAX_LINES = 4096
+_TOO_LARGE = (
+    b"HTTP/1.1 431 Request Header Fields Too Large\r\nConnection: close\r\n\r\n"
+    b"The request's headers can be at most %d bytes in all.\n" % MAX_HEAD_BYTES
+)
+_TOO_SLOW = b"HTTP/1.1 408 Request Timeout\r\nConnection: close\r\n\r\nThe headers took too long.\n"
+
+# It is also given the memory that the request's headers take, if that is more than usual.
+Handler = Callable[[web.BaseRequest, int], Awaitable[web.StreamResponse]]
+
+
+class Connections(web.Server):
+    """One port's connections. Each dict has its oldest first."""
+
+    def __init__(self, handler: Handler, max_connections: int, **options: Any) -> None:
+        super().__init__(self._serve, handler_cancellation=True, **options)
+        self.max_connections = max_connections
+        self.num_open = 0
+        self.idle: dict[Connection, float] = {}  # since when
+        self.unfinished: dict[Connection, float] = {}  # headers that are on their way, since when
+        self._heavy: dict[Connection, int] = {}
+        self._heavy_bytes = 0
+        self._handler = handler
+
+    def __call__(self) -> "Connection":
+        return Connection(self, loop=self._loop, **self._kwargs)
+
+    def make_room(self) -> bool:
+        """Whether another connection may be accepted. The longest idle gives way to it."""
+        if self.num_open >= self.max_connections:
+            connection, since = next(iter(self.idle.items()), (None, 0.0))
+            if connection is None or monotonic() - since < MIN_IDLE_SECONDS:
+                return False
+            connection.drop()
+        return True
+
+    def drop_slow_heads(self, began_before: float) -> None:
+        for connection in [each for each, at in self.unfinished.items() if at < began_before]:
+            connection.drop(_TOO_SLOW)
+
+    def weigh(self, connection: "Connection", num_bytes: int) -> None:
+        """Note the memory that a connection holds and that no tenant is charged for."""
+        self._heavy_bytes -= self._heavy.pop(connection, 0)
+        if num_bytes > LIGHT_BYTES:
+            self._heavy[connection] = num_bytes
+            self._heavy_bytes += num_bytes
+            while self._heavy_bytes > MAX_HEAVY_BYTES:
+                next(iter(self._heavy)).drop()
+
+    async def _serve(self, request: web.BaseRequest) -> web.StreamResponse:
+        connection = request.protocol
+        assert isinstance(connection, Connection)
+        try:
+            return await self._handler(request, connection.begin_request(request.content))
+        finally:
+            connection.end_request()
+
+
+class Connection(RequestHandler):
+    __slots__ = ("_body", "_head_bytes", "_held_bytes", "_is_counted", "_last_bytes", "_port")
+
+    def __init__(self, port: Connections, **options: Any) -> None:
+        super().__init__(port, **options)
+        self._port = port
+        self._is_counted = True  # the listener has added it to `num_open`
+        self._body: StreamReader | None = None  # of the request that is served, or is next
+        self._head_bytes = 0  # of headers that are not complete
+        self._held_bytes = 0  # memory, of all that is not that body
+        self._last_bytes = 0  # of those, the last request's, which aiohttp keeps until the next
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        self._port.idle[self] = monotonic()
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        self._forget()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        body, num_requests = self._body, self._request_count
+        was_in_body = body is not None and not body.is_eof()
+        body_bytes = -body.total_bytes if body is not None else 0
+        super().data_received(data)
+        if not self._is_counted or (was_in_body and body is not None and not body.is_eof()):
+            return
+        body_bytes += body.total_bytes if body is not None else 0
+        if self._request_count > num_requests:
+            self._head_bytes = 0
+            self._port.unfinished.pop(self, None)
+            if len(self._messages) == 1 and not self._request_in_progress:
+                self._body = self._messages[0][1]
+                body_bytes += self._body.total_bytes
+                self._port.idle.pop(self, None)
+            elif self._messages:  # sent ahead of its turn. aiohttp reads on when that comes
+                self._pause_reading_for_buffer()
+        elif data and not was_in_body:
+            self._head_bytes += len(data)
+            if not self._request_in_progress:
+                self._port.unfinished.setdefault(self, monotonic())
+        if self._head_bytes > MAX_HEAD_BYTES:
+            self.drop(_TOO_LARGE)
+        elif (size := len(data) - body_bytes) > 0:
+            num_lines = min(data.count(b"\n", 0, size), _MAX_LINES)
+            self._held_bytes += 2 * size + _BYTES_PER_LINE * num_lines
+            if self._held_bytes - self._last_bytes > LIGHT_BYTES:
+                self._port.weigh(self, self._held_bytes)
+
+    def begin_request(self, body: StreamReader) -> int:
+        self._body = body
+        self._port.idle.pop(self, None)
+        self._held_bytes -= self._last_bytes
+        self._last_bytes = 0 if self._messages else self._held_bytes
+        self._port.weigh(self, (self._held_bytes - self._last_bytes) * self._is_counted)
+        return self._last_bytes if self._last_bytes > LIGHT_BYTES else 0
+
+    def end_request(self) -> None:
+        if self._is_counted:
+            self._port.idle[self] = monotonic()
+            if self._held_bytes > LIGHT_BYTES:
+                self._port.weigh(self, self._held_bytes)
+
+    def drop(self, last_words: bytes = b"") -> None:
+        self._forget()
+        if self.transport is not None:
+            if not self._request_in_progress:
+                self.transport.write(last_words)
+            self.transport.abort()
+
+    def _forget(self) -> None:
+        self._port.num_open -= self._is_counted
+        self._is_counted = False
+        self._port.idle.pop(self, None)
+        self._port.unfinished.pop(self, None)
+        self._port.weigh(self, 0)
