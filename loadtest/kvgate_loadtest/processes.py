@@ -76,6 +76,13 @@ class Child:
         num_pages = Path(f"/proc/{self.process.pid}/statm").read_text().split()[1]
         return int(num_pages) * os.sysconf("SC_PAGE_SIZE")
 
+    def reset_peak(self) -> None:
+        Path(f"/proc/{self.process.pid}/clear_refs").write_text("5")
+
+    def peak_rss_bytes(self) -> int:
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) * 1024
+
 
 class Host:
     """Owns the children, their ports and their files."""

@@ -128,7 +128,7 @@ async def test_unfinished_bodies_hold_half_of_the_memory_and_no_chat_up(start_ga
     await until(lambda: not gate.metric("request_memory_bytes"))
 
 
-@pytest.mark.parametrize(("chunked", "count"), [(None, 24), (True, 10)])
+@pytest.mark.parametrize(("chunked", "count"), [(None, 24), (True, 6)])
 async def test_a_burst_of_large_bodies_waits_and_is_all_served(start_gate, vllm, chunked, count):
     gate = await start_gate(vllm, limits=SMALL_BUDGET)
     body = json.dumps(chat_body(padding="x" * 900_000)).encode()
@@ -176,7 +176,7 @@ async def test_short_of_cpu_the_highest_class_goes_first_and_the_rest_are_told(
     shed = await gate.chat(key="batch")
     assert (shed.outcome, "short of CPU" in shed.message) == ("wait_too_long", True)
     assert "short of CPU" in caplog.text
-    gate.proxy._gateway._cpu._turns.give_back()
+    gate.proxy._gateway._preparer._cpu._turns.give_back()
     assert [reply.status for reply in await asyncio.gather(*waiting)] == [200, 200]
     records = {record["tenant"]: record for record in await gate.records(3) if record["attempts"]}
     assert 0 < records["interactive"]["queue_ms"] < records["batch"]["queue_ms"]
@@ -208,3 +208,9 @@ async def test_large_headers_are_charged_to_their_tenant(start_gate, vllm, opene
         opened.append(await gate.raw(head(100, "sk-a", f"x: {'a' * 30_000}\r\n")))
     assert "queue_full" in {record["outcome"] for record in await gate.records(1)}
     assert gate.metric("request_memory_bytes") <= MIB
+
+
+async def test_reading_goes_on_after_a_turn_that_read_its_fill(gate, monkeypatch):
+    monkeypatch.setattr(connections, "MAX_TURN_BYTES", 10_000)
+    replies = await asyncio.gather(*(gate.chat(padding="x" * MIB) for _ in range(8)))
+    assert {reply.status for reply in replies} == {200}

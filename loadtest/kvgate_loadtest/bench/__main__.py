@@ -17,7 +17,7 @@ from kvgate_loadtest.bench.upstream import MockVllm
 from kvgate_loadtest.processes import Failed, local_url, open_host, run_command
 
 _SHORT_TOKENS, _LONG_TOKENS, _OVERSIZED_BYTES = 1_000, 30_000, 5_000_000
-_NUM_SHORT, _NUM_LONG, _NUM_TURNS, _NUM_STREAMS = 200, 16, 120, 48  # in each round
+_NUM_SHORT, _NUM_LONG, _NUM_TURNS, _NUM_STREAMS = 640, 32, 160, CONCURRENCY  # in each round
 _ENDLESS_TOKENS = 6_000  # two minutes of a stream
 _LAG_ROUNDS = 2
 
@@ -38,7 +38,7 @@ def _round(chats: Chats, *, with_lag: bool) -> Iterator[tuple[Case | None, Measu
     streams = [chats.unseen(20, num_output_tokens=_ENDLESS_TOKENS) for _ in range(_NUM_STREAMS)]
     yield Case.CHUNK, partial(Meter.cpu_seconds_per_chunk, chats=streams)
     if with_lag:
-        others, oversized = streams[:CONCURRENCY], chats.oversized(_OVERSIZED_BYTES)
+        others, oversized = streams, chats.oversized(_OVERSIZED_BYTES)
         yield Case.LAG, partial(Meter.worst_lag_seconds, chats=others, oversized=oversized)
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import io
-import re
 import time
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
@@ -12,14 +11,13 @@ import aiohttp
 
 from kvgate_loadtest.bench.chats import Chat
 from kvgate_loadtest.bench.targets import API_KEY, Target
-from kvgate_loadtest.bench.upstream import STEP_SECONDS, WINDOW
+from kvgate_loadtest.bench.upstream import SENT_AT, STEP_SECONDS, WINDOW
 from kvgate_loadtest.processes import START_SECONDS, Failed, until
 
-CONCURRENCY = 8
+CONCURRENCY = 32
 _CHUNK_SECONDS = 0.8
 _HEADERS = {"Content-Type": "application/json", "Authorization": f"Bearer {API_KEY}"}
 _COUNT_HEADER = "x-kvgate-prompt-tokens"
-_SENT_AT = re.compile(rb'"content":"([\d.]{7,})"')
 
 
 @dataclass
@@ -75,7 +73,7 @@ class Meter:
                 self._check(reply, chat)
                 streams.num_flowing += 1
                 async for data in reply.content.iter_any():
-                    if sent_at := _SENT_AT.findall(data):
+                    if sent_at := SENT_AT.findall(data):
                         lag = time.monotonic() - float(sent_at[0])
                         streams.worst_lag_seconds = max(streams.worst_lag_seconds, lag)
                         streams.num_chunks += len(sent_at)

@@ -1,9 +1,11 @@
 """A vLLM that does no work. Each token is its own write, and its text is the time of that write."""
 
 import asyncio
+import re
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from typing import Any
 
 import orjson
 from aiohttp import web
@@ -15,8 +17,12 @@ from kvgate_loadtest.sim.metrics import Metrics
 
 WINDOW = 131_072
 STEP_SECONDS = 0.02
-_CACHE = EngineConfig(num_blocks=65_537, max_model_len=WINDOW)
-_MAX_PROMPT_BYTES = 1 << 20  # certainly more than the window
+SENT_AT = re.compile(rb'"content":"([\d.]{7,})"')
+# A request's `user` is the prompt length to report, or one of these.
+HELD, HUGE_REPLY = "held", "huge"
+_LOGPROB = b'{"token":" word","logprob":-1.25,"bytes":[32,119,111,114,100]},'
+_CACHE = EngineConfig(num_blocks=2**21 + 1, max_model_len=WINDOW)
+_MAX_PROMPT_BYTES = 1 << 20  # certainly more than the window, unless it is images
 _OTHER_KINDS = ("tools", "chat_template_kwargs", "continue_final_message")
 
 _HEAD = (
@@ -30,7 +36,9 @@ _USAGE = _HEAD + b'[],"usage":{"prompt_tokens":%d,"total_tokens":%d,"completion_
 class MockVllm:
     def __init__(self, chats: Chats) -> None:
         self.num_tokenize_calls = 0
+        self.step_seconds = STEP_SECONDS
         self._chats = chats
+        self._flowing: set[asyncio.Transport] = set()
 
     @asynccontextmanager
     async def serving(self, port: int) -> AsyncIterator[None]:
@@ -39,7 +47,6 @@ class MockVllm:
             "/health": b"",
             "/metrics": Metrics(Engine(_CACHE), MODEL).page(),
             "/v1/models": orjson.dumps({"data": [card]}),
-            "/v1/completions": b"{}",  # kvgate's warm-up
         }
 
         async def page(request: web.Request) -> web.Response:
@@ -48,39 +55,80 @@ class MockVllm:
         app = web.Application(client_max_size=1 << 26)
         app.add_routes([web.route("*", path, page) for path in pages])
         app.router.add_post("/tokenize", self._tokenize)
-        app.router.add_post("/v1/chat/completions", _chat)
+        app.router.add_post("/{path:.*}", self._generate)
         runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=1)
         await runner.setup()
+        stepping = asyncio.create_task(self._step())
         try:
-            await web.TCPSite(runner, HOST, port).start()
+            await web.TCPSite(runner, HOST, port, backlog=4096).start()
             yield
         finally:
+            stepping.cancel()
             await runner.cleanup()
 
     async def _tokenize(self, request: web.Request) -> web.Response:
         self.num_tokenize_calls += 1
+        if b'"tools":' in await request.read():
+            raise web.HTTPNotImplemented
         body = await request.json()
         contents = [message["content"] for message in body.get("messages", ())]
         if any(map(body.get, _OTHER_KINDS)) or not all(isinstance(text, str) for text in contents):
             raise web.HTTPNotImplemented
         return web.json_response({"tokens": self._chats.tokenize(body)})
 
+    async def _generate(self, request: web.Request) -> web.StreamResponse:
+        if (request.content_length or 0) > _MAX_PROMPT_BYTES:
+            start = b""
+            async for data in request.content.iter_any():
+                start = start or data
+            if b"image_url" in start:
+                return web.json_response({})
+            return web.json_response({"error": {"message": "The prompt is too long."}}, status=400)
+        raw = await request.read()
+        if raw.startswith(b'{"user":"%b"' % HELD.encode()):
+            await asyncio.Future()
+        body = orjson.loads(raw)
+        if body.get("user") == HUGE_REPLY:
+            return await _huge_reply(request)
+        return await self._stream(request, body) if body.get("stream") else web.json_response({})
 
-async def _chat(request: web.Request) -> web.StreamResponse:
-    raw = await request.read()
-    if len(raw) > _MAX_PROMPT_BYTES:
-        return web.json_response({"error": {"message": "The prompt is too long."}}, status=400)
-    body = orjson.loads(raw)
-    num_prompt, num_output = int(body["user"]), body["max_tokens"]
-    response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+    async def _stream(self, request: web.Request, body: dict[str, Any]) -> web.StreamResponse:
+        """An answer of more than one token goes on until its client leaves."""
+        num_prompt = int(body["user"])
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        with suppress(ConnectionError):
+            await response.prepare(request)
+            await response.write(_DELTA % (b'"role":"assistant","content":""', b"null"))
+            if body["max_tokens"] > 1 and (transport := request.transport):
+                self._flowing.add(transport)
+                try:
+                    await asyncio.Future()
+                finally:
+                    self._flowing.discard(transport)
+            await response.write(_DELTA % (b'"content":"."', b'"length"'))
+            if (body.get("stream_options") or {}).get("include_usage"):
+                await response.write(_USAGE % (num_prompt, num_prompt + 1, 1))
+            await response.write_eof(b"data: [DONE]\n\n")
+        return response
+
+    async def _step(self) -> None:
+        """All streams get their token together, as from an engine."""
+        while True:
+            await asyncio.sleep(self.step_seconds - time.monotonic() % self.step_seconds)
+            event = _DELTA % (b'"content":"%.6f"' % time.monotonic(), b"null")
+            chunk = b"%x\r\n%b\r\n" % (len(event), event)
+            for transport in self._flowing:
+                if not transport.is_closing():
+                    transport.write(chunk)
+
+
+async def _huge_reply(request: web.Request) -> web.StreamResponse:
+    response = web.StreamResponse(headers={"Content-Type": "application/json"})
     with suppress(ConnectionError):
         await response.prepare(request)
-        await response.write(_DELTA % (b'"role":"assistant","content":""', b"null"))
-        for _ in range(num_output - 1):
-            await response.write(_DELTA % (b'"content":"%.6f"' % time.monotonic(), b"null"))
-            await asyncio.sleep(STEP_SECONDS - time.monotonic() % STEP_SECONDS)  # all in step
-        await response.write(_DELTA % (b'"content":"."', b'"length"'))
-        if (body.get("stream_options") or {}).get("include_usage"):
-            await response.write(_USAGE % (num_prompt, num_prompt + num_output, num_output))
-        await response.write_eof(b"data: [DONE]\n\n")
+        await response.write(b'{"choices":[{"logprobs":[')
+        for _ in range(730):
+            await response.write(_LOGPROB * 1000)
+            await asyncio.sleep(0)
+        await response.write_eof(b'0]}],"usage":{"prompt_tokens":31,"completion_tokens":1}}')
     return response

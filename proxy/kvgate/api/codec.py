@@ -20,8 +20,8 @@ MAX_FIELDS = 1024
 # the characters that mark it.
 MAX_ITEMS = {
     "objects and arrays": (b"[{", 200_000),
-    "strings and keys": (b'"', 1_000_000),
-    "values": (b",", 3_000_000),
+    "strings and keys": (b'"', 400_000),
+    "values": (b",", 2_500_000),
 }
 
 Piece = bytes | memoryview

@@ -14,7 +14,7 @@ _SURELY_SMALL_BYTES = MAX_CHARS // _CHARS_PER_OBJECT
 
 
 def longest_of_oversized(demand: Demand) -> str | None:
-    """If they are too large, their longest string, which alone may show that they cannot fit."""
+    """If so, the start of their longest string, which alone may show that they cannot fit."""
     chats = [prompt for prompt in demand.prompts if isinstance(prompt, Chat)]
     size = _CHARS_PER_INTRICACY * demand.body.intricacy
     size += MAX_CHARS * (sum(len(chat.messages) for chat in chats) > MAX_MESSAGES)
@@ -27,7 +27,7 @@ def longest_of_oversized(demand: Demand) -> str | None:
         if key == "arguments":
             size += _CHARS_PER_OBJECT * sum(map(text.count, "[{,"))
         longest = max(longest, text, key=len)
-    return longest if size >= MAX_CHARS else None
+    return longest[:MAX_CHARS] if size >= MAX_CHARS else None
 
 
 def _strings(root: list[Any]) -> Iterator[tuple[str, str]]:

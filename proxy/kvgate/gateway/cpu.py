@@ -14,6 +14,7 @@ from kvgate.turns import Caller, Turns
 log = logging.getLogger(__name__)
 
 NUM_AT_ONCE = 32
+TURN_SECONDS = 0.02  # once those of one turn have taken this long, the others wait for the next
 # A tenant's newcomers are refused once its line has stood for this share of their wait, or so long.
 STANDING_SHARE = 0.125
 MAX_STANDING_SECONDS = 5.0
@@ -26,6 +27,8 @@ class Cpu:
     def __init__(self) -> None:
         self._turns = Turns(NUM_AT_ONCE, _CAUSE)
         self._warning_at = 0.0
+        self._turn_ends_at = 0.0
+        self._num_entered = 0  # in this turn
 
     async def enter(self, caller: Caller) -> None:
         if (
@@ -33,7 +36,19 @@ class Cpu:
         ) > _MIN_STANDING_SECONDS:
             self._shed(caller, waited)
         await self._turns.take(caller)
-        asyncio.get_running_loop().call_soon(self._turns.give_back)
+        try:
+            while self._num_entered and monotonic() > self._turn_ends_at:  # noqa: ASYNC110
+                await asyncio.sleep(0)
+        finally:
+            if not self._num_entered:
+                self._turn_ends_at = monotonic() + TURN_SECONDS
+                asyncio.get_running_loop().call_soon(self._end_turn)
+            self._num_entered += 1
+
+    def _end_turn(self) -> None:
+        num_entered, self._num_entered = self._num_entered, 0
+        for _ in range(num_entered):
+            self._turns.give_back()
 
     def _shed(self, caller: Caller, waited_seconds: float) -> None:
         allowed = STANDING_SHARE * (caller.deadline - caller.arrived_at)

@@ -14,8 +14,8 @@ from kvgate.outcome import Outcome, Refusal
 from kvgate.settings import Tenant
 from kvgate.turns import Caller
 
-# Memory for each byte of a body until it is counted: for the byte itself, and for its token ids.
-_BODY_COST = 2
+# Memory for each byte of a body until it is counted: the byte, its text and its token ids.
+_BODY_COST = 3
 _MIN_UNREAD_BYTES = 64 << 10  # what a connection may buffer before its reading pauses
 # A body of unknown length is taken to be this long, and then so many times what has come.
 _FIRST_GUESS_BYTES = 128 << 10

@@ -11,7 +11,6 @@ from kvgate.fleet.replicas import Fleet
 from kvgate.gateway import incoming
 from kvgate.gateway.config import Config
 from kvgate.gateway.cors import preflight_reply
-from kvgate.gateway.cpu import Cpu
 from kvgate.gateway.exchange import ClientGone, Exchange
 from kvgate.gateway.forwarder import Forwarder
 from kvgate.gateway.identity import Identity
@@ -45,7 +44,6 @@ class Gateway:
         self._memory = memory
         self._metrics = metrics
         self._request_log = request_log
-        self._cpu = Cpu()
         self._identity = Identity(fleet)
         self._replies = Replies(bookings)
         self._preparer = Preparer(fleet, bookings, self._identity)
@@ -64,7 +62,6 @@ class Gateway:
         is_shadow = tenant.mode is Mode.SHADOW
         exchange.caller = incoming.caller_of(exchange, tenant, obeys_client=not is_shadow)
         exchange.memory = self._memory.open(exchange.caller, exchange.head_bytes)
-        await self._cpu.enter(exchange.caller)
         if route is Route.MODELS or route is Route.VERSION:
             return await self._unqueued.describe(exchange, tenant, route)
         if is_shadow:
@@ -74,7 +71,7 @@ class Gateway:
 
         with self._bookings.charged_early(tenant):
             job = await self._preparer.job(
-                exchange, tenant, api, await incoming.read_body(exchange)
+                exchange, tenant, api, await self._preparer.read(exchange)
             )
         booking = Booking(self._bookings, job.request, tenant, exchange.caller.deadline)
         try:

@@ -1,4 +1,4 @@
-"""Parses and counts a body. Both take many times its size in memory, so few do so at once."""
+"""Reads, parses and counts a body. That takes many times its size, so few do so at once."""
 
 import asyncio
 from collections.abc import Callable
@@ -11,8 +11,10 @@ from kvgate.counting import LARGE_BYTES, Counter
 from kvgate.fleet.booking import Bookings
 from kvgate.fleet.catalog import Target
 from kvgate.fleet.replicas import Fleet
+from kvgate.gateway.cpu import Cpu
 from kvgate.gateway.exchange import Exchange
 from kvgate.gateway.identity import Identity
+from kvgate.gateway.incoming import read_body
 from kvgate.gateway.job import Job, make_job
 from kvgate.gateway.targets import find_target, ready_target, unavailable
 from kvgate.outcome import Outcome, Refusal
@@ -27,8 +29,15 @@ class Preparer:
         self._fleet = fleet
         self._bookings = bookings
         self._identity = identity
+        self._cpu = Cpu()
         self._large_turns = Turns(1, "Many large requests are waiting to be read and counted")
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="parse")
+
+    async def read(self, exchange: Exchange) -> bytes:
+        """The body, once there is the memory to hold it and the CPU to go on with it."""
+        raw = await read_body(exchange)
+        await self._cpu.enter(exchange.caller)
+        return raw
 
     async def look_at(self, exchange: Exchange, reader: Callable[[bytes], T], raw: bytes) -> T:
         """For a reader that keeps little of what it parses."""

@@ -42,7 +42,7 @@ class Shadow:
 
     async def forward(self, exchange: Exchange, tenant: Tenant) -> web.StreamResponse:
         exchange.record.shadow = True
-        raw, api = await incoming.read_body(exchange), exchange.api
+        raw, api = await self._preparer.read(exchange), exchange.api
         name, exchange.record.stream, fields = await self._preparer.look_at(exchange, _skim, raw)
         replicas, body = self._route(exchange, name, fields, raw)
         if not replicas:

@@ -56,7 +56,7 @@ class Unqueued:
         """Each counts as one request, and for no tokens."""
         headers = incoming.forwarded_headers(exchange)
         with self._bookings.charged_early(tenant):
-            raw = await incoming.read_body(exchange)
+            raw = await self._preparer.read(exchange)
             if exchange.api is None:
                 replicas, body = await self._as_it_came(exchange, tenant, raw)
                 headers |= incoming.content_headers(exchange)

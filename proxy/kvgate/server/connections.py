@@ -5,6 +5,7 @@ connections. Its protocol class is extended here to add those.
 """
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable
 from time import monotonic
 from typing import Any
@@ -16,6 +17,7 @@ MAX_HEAD_BYTES = 96 << 10
 # An ordinary request's headers take less memory than this. All larger ones share the next figure.
 LIGHT_BYTES = 12 << 10
 MAX_HEAVY_BYTES = 32 << 20
+MAX_TURN_BYTES = 16 << 20
 # A connection that has been idle for less may have sent a request that is not read yet.
 MIN_IDLE_SECONDS = 0.25
 _BYTES_PER_LINE = 300  # the Python objects of one header
@@ -40,20 +42,37 @@ class Connections(web.Server):
         self.idle: dict[Connection, float] = {}  # since when
         self.unfinished: dict[Connection, float] = {}  # headers that are on their way, since when
         self._heavy: dict[Connection, int] = {}
-        self._heavy_bytes = 0
+        self._heavy_bytes = self._turn_bytes = 0
         self._handler = handler
 
     def __call__(self) -> "Connection":
         return Connection(self, loop=self._loop, **self._kwargs)
 
-    def make_room(self) -> bool:
-        """Whether another connection may be accepted. The longest idle gives way to it."""
-        if self.num_open >= self.max_connections:
-            connection, since = next(iter(self.idle.items()), (None, 0.0))
-            if connection is None or monotonic() - since < MIN_IDLE_SECONDS:
-                return False
-            connection.drop()
-        return True
+    @property
+    def has_room(self) -> bool:
+        """For another connection, if need be in place of the longest idle."""
+        idle_since = next(iter(self.idle.values()), math.inf)
+        return self.num_open < self.max_connections or monotonic() - idle_since >= MIN_IDLE_SECONDS
+
+    def take_room(self) -> None:
+        if self.num_open >= self.max_connections and self.idle:
+            next(iter(self.idle)).drop()
+        self.num_open += 1
+
+    def note_large_read(self, num_bytes: int) -> None:
+        """What is read is charged or dropped only in the loop's next turn, so it is bounded."""
+        if not self._turn_bytes:
+            self._loop.call_soon(self._end_turn)
+        self._turn_bytes += num_bytes
+        if self._turn_bytes - num_bytes <= MAX_TURN_BYTES < self._turn_bytes:
+            for connection in self._connections:
+                connection._pause_transport_reading()
+
+    def _end_turn(self) -> None:
+        has_paused, self._turn_bytes = self._turn_bytes > MAX_TURN_BYTES, 0
+        for connection in self._connections if has_paused else ():
+            if not (connection._reading_paused or connection._buffer_paused):
+                connection._resume_transport_reading()
 
     def drop_slow_heads(self, began_before: float) -> None:
         for connection in [each for each, at in self.unfinished.items() if at < began_before]:
@@ -83,7 +102,7 @@ class Connection(RequestHandler):
     def __init__(self, port: Connections, **options: Any) -> None:
         super().__init__(port, **options)
         self._port = port
-        self._is_counted = True  # the listener has added it to `num_open`
+        self._is_counted = True  # the listener has taken its room
         self._body: StreamReader | None = None  # of the request that is served, or is next
         self._head_bytes = 0  # of headers that are not complete
         self._held_bytes = 0  # memory, of all that is not that body
@@ -102,6 +121,8 @@ class Connection(RequestHandler):
         was_in_body = body is not None and not body.is_eof()
         body_bytes = -body.total_bytes if body is not None else 0
         super().data_received(data)
+        if len(data) > LIGHT_BYTES // 2:
+            self._port.note_large_read(len(data))
         if not self._is_counted or (was_in_body and body is not None and not body.is_eof()):
             return
         body_bytes += body.total_bytes if body is not None else 0

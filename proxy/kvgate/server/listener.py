@@ -104,11 +104,9 @@ async def _accept(connections: Connections, listener: socket.socket) -> None:
             await readable.wait()
         finally:
             loop.remove_reader(listener)
-        for number in range(_ACCEPTS_AT_ONCE):
-            if number and connections.num_open >= connections.max_connections:
-                break  # an idle connection is closed only for one that is known to be waiting
+        for _ in range(_ACCEPTS_AT_ONCE):
             try:
-                if not connections.make_room():
+                if not connections.has_room:
                     raise OSError("every connection is in use")
                 client, _ = listener.accept()
             except (BlockingIOError, ConnectionAbortedError):
@@ -116,7 +114,7 @@ async def _accept(connections: Connections, listener: socket.socket) -> None:
             except OSError:  # also when the process is out of files
                 await asyncio.sleep(_FULL_SECONDS)
                 break
-            connections.num_open += 1
+            connections.take_room()
             starting.add(task := asyncio.create_task(_start(connections, client)))
             task.add_done_callback(starting.discard)
 

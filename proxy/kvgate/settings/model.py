@@ -47,7 +47,7 @@ RoutePattern = Annotated[str, AfterValidator(urls.route_pattern)]
 
 _MEMORY_BYTES = 256 << 20
 _RUNNING_REQUESTS = 4000
-# A tenant gets half of the memory. A body takes twice its size until it is counted.
+# A body takes three times its size until it is counted, and some must be left for others.
 _MEMORY_PER_BODY = 4
 
 

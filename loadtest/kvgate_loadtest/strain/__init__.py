@@ -1,0 +1,1 @@
+"""What costly clients do to a real proxy, and how much one process carries."""
