@@ -81,8 +81,8 @@ class Sequence:
         stop = answer_tokens(
             request.prompt_token_ids, seed=params.seed, min_tokens=params.min_tokens
         )
-        num_tokens = len(request.prefill_token_ids)
-        return cls(request.prompt_len, num_tokens, None if params.ignore_eos else stop)
+        num_tokens = len(request.prefill_token_ids or request.prompt_token_ids)
+        return cls(len(request.prompt_token_ids), num_tokens, None if params.ignore_eos else stop)
 
 
 class ClockedWorker:
@@ -128,6 +128,14 @@ class ClockedWorker:
             layers += [state] * LAYOUT.num_state_layers
         return {f"layers.{index}.attn": layer for index, layer in enumerate(layers)}
 
+    def get_kv_cache_spec(self) -> dict[str, Any]:
+        """What vLLM 0.20 asks for in place of the above."""
+        from vllm.v1.kv_cache_interface import FullAttentionSpec
+
+        size = self._config.cache_config.block_size
+        spec = FullAttentionSpec(block_size=size, num_kv_heads=1, head_size=64, dtype=torch.half)
+        return {"layers.0.attn": spec}
+
     def get_supported_kv_cache_layouts(self) -> list[str]:
         return ["LBHNC"]
 
@@ -153,7 +161,12 @@ class ClockedWorker:
             start = self._step_end if now - self._step_end < OVERLAP_SECONDS else now
             self._step_end = start + step_seconds(chunks.values()) / self._speed
             time.sleep(max(0.0, self._step_end - time.monotonic()))
-        return ModelRunnerOutput(req_ids=list(chunks), sampled_token_ids=sampled)
+        fields = {"req_ids": list(chunks), "sampled_token_ids": sampled}
+        if "req_id_to_index" in ModelRunnerOutput.__dataclass_fields__:  # older releases
+            return ModelRunnerOutput(
+                req_id_to_index={id_: i for i, id_ in enumerate(chunks)}, **fields
+            )
+        return ModelRunnerOutput(**fields)
 
     def _follow(self, step: Any) -> dict[str, int]:
         """Note who came and went, and give the tokens already computed for each sequence."""

@@ -42,11 +42,7 @@ def test_a_lax_boolean_is_forwarded_as_it_was_read(given, read):
         (Api.CHAT, {"messages": "Hello"}, "messages"),
         (Api.CHAT, {"messages": [*HELLO, {"content": "x"}]}, "messages[1].role"),
         (Api.CHAT, {"messages": [{"role": "user", "content": 5}]}, "messages[0].content"),
-        (
-            Api.CHAT,
-            {"messages": user_says({"type": "text", "text": 5})},
-            "messages[0].content[0].text",
-        ),
+        (Api.CHAT, {"messages": user_says(5)}, "messages[0].content[0]"),
         (Api.CHAT, {"tools": [{"function": {}}]}, "tools[0].function.name"),
         (Api.CHAT, {"continue_final_message": True}, "continue_final_message"),
         (Api.COMPLETIONS, {"prompt": ""}, "prompt"),
@@ -131,3 +127,20 @@ def test_traits_name_what_a_request_uses():
         Trait.TOOLS_OFF,
     }
     assert demand_of(Api.EMBEDDINGS).traits == {Trait.TEXT, Trait.EMBEDDINGS}
+
+
+@pytest.mark.parametrize(
+    ("api", "fields"),
+    [
+        (Api.CHAT, {"messages": [{"role": "assistant", "reasoning_content": ["a"]}]}),
+        (Api.CHAT, {"messages": [{"role": "user", "content": {}}]}),
+        (Api.CHAT, {"messages": [{"role": "user", "content": [{"type": "text", "text": 0}]}]}),
+        (Api.CHAT, {"messages": [{"role": "assistant", "content": "a", "tool_calls": ""}]}),
+        (Api.CHAT, {"messages": [{"role": "user", "content": "a", "tool_calls": 5}]}),
+        (Api.CHAT, {"best_of": 0}),
+        (Api.COMPLETIONS, {"prompt": [1, "2", 3.0], "include_reasoning": []}),
+        (Api.MESSAGES, {"ignore_eos": "text", "min_tokens": {}, "stream_interval": 0}),
+    ],
+)
+def test_what_is_merely_odd_goes_to_vllm_as_it_came(api, fields):
+    assert forwarded(demand_of(api, **fields)).items() >= fields.items()

@@ -79,7 +79,16 @@ def parses_tools(vllm):
 
 @pytest.fixture(scope="session")
 def gate(vllm, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("gate")
+    yield from run_gate(vllm, tmp_path_factory.mktemp("gate"))
+
+
+@pytest.fixture(scope="module")
+def own_gate(vllm, tmp_path_factory):
+    """For tests whose odd requests would shake the shared one's trust in its counts."""
+    yield from run_gate(vllm, tmp_path_factory.mktemp("gate"))
+
+
+def run_gate(vllm, folder):
     port, admin_port = free_ports(2)
     command = [sys.executable, "-c", "from kvgate.cli import main; main()", "serve"]
     command += ["--upstream", vllm.url, "--port", str(port), "--admin-port", str(admin_port)]

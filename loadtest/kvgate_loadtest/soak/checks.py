@@ -18,6 +18,7 @@ _PROXY_ZEROS = (
     "kvgate_requests_waiting",
     "kvgate_requests_running",
     "kvgate_kv_reserved_tokens",
+    "kvgate_request_memory_bytes",
     "kvgate_kv_observed_tokens",
     "kvgate_log_lines_dropped_total",
     "kvgate_count_mismatches_total",

@@ -150,4 +150,5 @@ def _head(call: Call) -> bytes:
     return (
         f"POST {call.path} HTTP/1.1\r\nHost: {HOST}\r\nAuthorization: Bearer {call.key}\r\n"
         f"Content-Type: application/json\r\nContent-Length: {len(call.body)}\r\n"
+        f"x-padding: {'x' * call.header_bytes}\r\n"
     ).encode()

@@ -48,6 +48,7 @@ async def soak(num_requests: int, seed: int) -> Report:
             num_replicas=2,
             speed=10,
             num_blocks=513,
+            limits={"max_body_bytes": 2 << 20, "max_memory_bytes": 16 << 20},
             queue={"max_requests": 32},
             timeouts={"stall_seconds": STALL_SECONDS},
         )

@@ -37,6 +37,15 @@ class Leave(StrEnum):
 
 _LEAVE_WEIGHTS = (80, 1, 2, 10, 5, 2)
 
+# Some clients cost the proxy memory or time before any limit of theirs applies.
+_COSTLY_SHARE = 0.004
+_COSTLY_FIELDS: tuple[dict[str, Any], ...] = (
+    {"padding": "x" * 2_000_000},
+    {"padding": orjson.Fragment(b"[%b0]" % (b"[]," * 300_000))},
+    {"tools": [{"function": {"name": "f", "parameters": {"a": [0] * 600_000}}}], "n": 0},
+    dict.fromkeys(map(str, range(2000))),
+)
+
 
 @dataclass(frozen=True, slots=True)
 class Call:
@@ -48,6 +57,7 @@ class Call:
     leave: Leave = Leave.NEVER
     wait_seconds: float = 0.0  # before it leaves while waiting
     resets: bool = False  # it leaves with a reset, not an orderly close
+    header_bytes: int = 0  # of padding
 
 
 def calls(seed: int) -> Iterator[Call]:
@@ -60,7 +70,8 @@ def calls(seed: int) -> Iterator[Call]:
         text = draw.choice(prefixes) + "".join(draw.choices(WORDS, k=num_words))
         streams = leave in (Leave.MID_STREAM, Leave.AT_DONE) or draw.random() < 0.6
         path, body = _request(draw, text, streams)
-        raw = orjson.dumps(body)
+        is_costly = draw.random() < _COSTLY_SHARE
+        raw = orjson.dumps(body | draw.choice(_COSTLY_FIELDS) if is_costly else body)
         yield Call(
             key=key_of(tenant if draw.random() > 0.005 else "stranger"),
             path=path,
@@ -70,6 +81,7 @@ def calls(seed: int) -> Iterator[Call]:
             leave=leave,
             wait_seconds=10 ** draw.uniform(-3.5, -0.5),
             resets=draw.random() < 0.5,
+            header_bytes=30_000 * (draw.random() < _COSTLY_SHARE),
         )
 
 

@@ -60,7 +60,8 @@ def _read_message(chat: Chat, message: Json, where: str, policy: FieldPolicy) ->
     elif content is not None and not isinstance(content, str):
         raise must_be("a string, an array of content parts or null", f"{where}.content")
 
-    for call in objects(message.get("tool_calls") or None, f"{where}.tool_calls"):
+    calls = message.get("tool_calls") if message["role"] == "assistant" else None
+    for call in objects(calls or None, f"{where}.tool_calls"):
         chat.traits.add(Trait.TOOL_CALLS)
         required(call, "function", dict, f"{where}.tool_calls[]")
 
@@ -98,9 +99,7 @@ def _is_text(part: Any, where: str, index: int) -> bool:
     # With a `uuid`, vLLM ignores the type and looks for media.
     if not isinstance(kind, str) or kind not in TEXT_KEYS or part.get("uuid") is not None:
         return False
-    if type(part.get(TEXT_KEYS[kind])) is not str:
-        optional(part, TEXT_KEYS[kind], str, f"{where}[{index}]")
-    return True
+    return isinstance(part.get(TEXT_KEYS[kind]), str | None)
 
 
 def _fingerprint(chat: Chat, part: Any, where: str, policy: FieldPolicy) -> str:

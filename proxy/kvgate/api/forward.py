@@ -81,7 +81,7 @@ def _lower_limit(api: Api, body: Json, max_tokens: int) -> None:
     names = api.wire.limit_fields
     for name in [name for name in names if name in body] or names[-1:]:
         body[name] = max_tokens
-    if body.get("min_tokens", 0) > max_tokens:
+    if isinstance(least := body.get("min_tokens"), int) and least > max_tokens:
         body["min_tokens"] = max_tokens
 
     thinking = body.get("thinking") if api is Api.MESSAGES else None

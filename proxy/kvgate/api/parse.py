@@ -1,12 +1,13 @@
 """From a request body to its demand."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from kvgate.api import prompts
 from kvgate.api.chat import read_chat
 from kvgate.api.codec import load_body
 from kvgate.api.demand import Chat, Demand, Trait
-from kvgate.api.fields import Json, invalid, must_be, optional, required, take_bool, take_int
+from kvgate.api.fields import invalid, must_be, optional, required, take_bool, take_int
 from kvgate.api.messages import read_messages
 from kvgate.api.policy import FieldPolicy
 from kvgate.api.responses import read_responses
@@ -16,6 +17,14 @@ from kvgate.outcome import Refusal
 MAX_INPUTS = 65_536  # to embed, classify or score in one request
 # A `min_tokens` up to this only guards against an empty answer, and says little of its length.
 _SMALL_MIN_TOKENS = 16
+_RARE_OUTPUT_FIELDS = (
+    "stream_interval",
+    "include_reasoning",
+    "ignore_eos",
+    "min_tokens",
+    "logit_bias",
+    "allowed_token_ids",
+)
 
 
 def parse_request(api: Api, raw: bytes, policy: FieldPolicy) -> Demand:
@@ -128,7 +137,10 @@ def _read_sampling(demand: Demand, *, echo_scores_prompt: bool) -> None:
     """The fields that only chat and text completions have."""
     body = demand.body
     # A beam search is `n` wide. Old engines run `best_of` sequences and return `n` of them.
-    demand.n = max(take_int(body, "n", minimum=1) or 1, _best_of(body))
+    demand.n = take_int(body, "n", minimum=1) or 1
+    if "best_of" in body:
+        with _left_to_vllm():
+            demand.n = max(demand.n, take_int(body, "best_of", minimum=1) or 1)
     scores_prompt = take_bool(body, "echo") and echo_scores_prompt
     demand.reads_cache = not scores_prompt and body.get("prompt_logprobs") is None
     if options := optional(body, "stream_options", dict):
@@ -136,21 +148,21 @@ def _read_sampling(demand: Demand, *, echo_scores_prompt: bool) -> None:
     prompts.read_truncation(demand, default_side="left")
 
 
-def _best_of(body: Json) -> int:
-    """Current vLLM ignores the field, so any value is valid."""
+@contextmanager
+def _left_to_vllm(applies: bool = True) -> Iterator[None]:
+    """For a field that some APIs or releases ignore. A value that we cannot read does nothing."""
     try:
-        return take_int(body, "best_of", minimum=1) or 1
+        yield
     except Refusal:
-        return 1
+        if not applies:
+            raise
 
 
 def _read_output(demand: Demand) -> None:
-    body = demand.body
+    body, min_tokens = demand.body, 0
     demand.stream = take_bool(body, "stream")
-    interval = take_int(body, "stream_interval", minimum=1) or 1
-    demand.tokens_per_event = 1 if demand.api.wire.delta_mark else interval  # others ignore it
-    shows_reasoning = take_bool(body, "include_reasoning", default=True)
-    demand.hides_tokens = demand.tokens_per_event > 1 or not shows_reasoning
+    if not body.keys().isdisjoint(_RARE_OUTPUT_FIELDS):
+        min_tokens = _read_rare_output_fields(demand)
     only_echoes = demand.api is Api.COMPLETIONS and body.get("echo", False)
     for name in demand.api.wire.limit_fields:
         if demand.max_tokens is None:
@@ -160,15 +172,26 @@ def _read_output(demand: Demand) -> None:
     if demand.max_tokens == 0:
         demand.max_tokens = 1  # the engine still samples one token
 
-    min_tokens = take_int(body, "min_tokens", minimum=0) or 0
     if demand.max_tokens is not None and min_tokens > demand.max_tokens:
         raise must_be(f"at most the output limit, {demand.max_tokens}", "min_tokens")
-    demand.forced_output = (
-        take_bool(body, "ignore_eos")
-        or min_tokens > _SMALL_MIN_TOKENS
-        or min_tokens == demand.max_tokens
-        or bool(body.get("logit_bias") or body.get("allowed_token_ids"))
-    )
+    demand.forced_output |= min_tokens > _SMALL_MIN_TOKENS or min_tokens == demand.max_tokens
+
+
+def _read_rare_output_fields(demand: Demand) -> int:
+    """Gives `min_tokens`. Only chat and text completions have all of these."""
+    body, may_ignore = demand.body, demand.api.wire.delta_mark is not None
+    with _left_to_vllm():
+        if not may_ignore:
+            demand.tokens_per_event = take_int(body, "stream_interval", minimum=1) or 1
+    with _left_to_vllm():
+        demand.hides_tokens = not take_bool(body, "include_reasoning", default=True)
+    demand.hides_tokens |= demand.tokens_per_event > 1
+    with _left_to_vllm(may_ignore):
+        demand.forced_output = take_bool(body, "ignore_eos")
+    demand.forced_output |= bool(body.get("logit_bias") or body.get("allowed_token_ids"))
+    with _left_to_vllm(may_ignore):
+        return take_int(body, "min_tokens", minimum=0) or 0
+    return 0
 
 
 def _gather_traits(demand: Demand) -> None:

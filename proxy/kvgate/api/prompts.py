@@ -3,6 +3,8 @@
 from array import array
 from typing import Any
 
+import msgspec
+
 from kvgate.api.chat import read_chat
 from kvgate.api.codec import dump_body
 from kvgate.api.demand import Demand, Prompt
@@ -34,8 +36,11 @@ def read_prompts(given: Any, param: str) -> list[Prompt]:
 
 def pack(ids: list[Any], param: str, expected: str) -> bytes:
     try:
-        return array("I", ids).tobytes()
-    except TypeError:
+        try:
+            return array("I", ids).tobytes()
+        except TypeError:  # vLLM takes "7" and 7.0 too
+            return array("I", msgspec.convert(ids, list[int], strict=False)).tobytes()
+    except msgspec.ValidationError:
         raise must_be(expected, param) from None
     except OverflowError:
         raise invalid(f"`{param}` holds a token id that is out of range.", param) from None

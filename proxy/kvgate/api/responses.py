@@ -16,7 +16,7 @@ _REWORDED_TOOLS = ("custom", "tool_search")
 
 
 def read_responses(body: Json, policy: FieldPolicy) -> Chat:
-    given = body.get("input")
+    given = [] if body.get("input") == {} else body.get("input")  # as vLLM takes it
     if not isinstance(given, str | list):
         raise must_be("a string or an array of items", "input")
     items = [{"role": "user", "content": given}] if isinstance(given, str) else given

@@ -16,7 +16,7 @@ _DEFAULT_BLOCK_SIZE = 16
 # The first releases of vLLM that are known to do these things.
 PRIORITY_SINCE = (0, 9, 2)
 REPEATED_IDS_SINCE = (0, 20)  # before, two running requests with one id are an error
-MESSAGES_SALT_SINCE = (0, 32)  # before, /v1/messages ignores `cache_salt`
+MESSAGES_SALT_SINCE = (0, 27)  # before, /v1/messages ignores `cache_salt`
 
 
 @dataclass(frozen=True, slots=True)
