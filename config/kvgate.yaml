@@ -19,6 +19,8 @@ upstreams:
 #    aliases: [gpt-4o]
 #    chat_template: ./chat.jinja  # if vLLM was started with --chat-template
 
+#allowed_origins: [https://app.example]  # pages that may call it from a browser
+#extra_routes: [/v1/audio/transcriptions]  # passed on to vLLM, and not counted in tokens
 #mode: shadow  # forward everything at once, and record what would have been decided
 #store: {url: "redis://127.0.0.1:6379"}  # for several proxies that share limits
 

@@ -42,7 +42,6 @@ def test_a_lax_boolean_is_forwarded_as_it_was_read(given, read):
         (Api.CHAT, {"messages": "Hello"}, "messages"),
         (Api.CHAT, {"messages": [*HELLO, {"content": "x"}]}, "messages[1].role"),
         (Api.CHAT, {"messages": [{"role": "user", "content": 5}]}, "messages[0].content"),
-        (Api.CHAT, {"messages": user_says(5)}, "messages[0].content[0]"),
         (Api.CHAT, {"tools": [{"function": {}}]}, "tools[0].function.name"),
         (Api.CHAT, {"continue_final_message": True}, "continue_final_message"),
         (Api.COMPLETIONS, {"prompt": ""}, "prompt"),

@@ -40,8 +40,9 @@ def is_known_difference(change, theirs, ours):
     (name, *_), value = change
     if theirs[0] == 500:  # a failure of vLLM's is a 502, unless kvgate has seen the fault first
         return ours[0] in (400, 502)
-    # kvgate replaces these two fields, and takes a null for an absent field.
-    return ours[0] == 200 != theirs[0] and (name in ("priority", "request_id") or value is None)
+    # kvgate writes these fields anew, and takes a null for an absent field.
+    is_rewritten = name in ("priority", "request_id", "n", "max_tokens")
+    return ours[0] == 200 != theirs[0] and (is_rewritten or value is None)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,16 @@ import xxhash
 
 from kvgate.api.codec import dump_body
 from kvgate.api.demand import Chat, Trait
-from kvgate.api.fields import Json, invalid, must_be, objects, optional, required, take_bool
+from kvgate.api.fields import (
+    Json,
+    as_object,
+    invalid,
+    must_be,
+    objects,
+    optional,
+    required,
+    take_bool,
+)
 from kvgate.api.policy import EMBEDS_SUFFIX, FieldPolicy
 
 # Each type of text part, and the key that holds its text.
@@ -83,7 +92,7 @@ def _read_message(chat: Chat, message: Json, where: str, policy: FieldPolicy) ->
 def _read_parts(chat: Chat, parts: list[Any], where: str, policy: FieldPolicy) -> list[Any]:
     media, texts = [], []
     for index, part in enumerate(parts):
-        if isinstance(part, str) or _is_text(part, where, index):
+        if isinstance(part, str) or _is_text(part):
             texts.append(part)
         else:
             text = _fingerprint(chat, part, f"{where}[{index}]", policy)
@@ -92,9 +101,9 @@ def _read_parts(chat: Chat, parts: list[Any], where: str, policy: FieldPolicy) -
     return media + texts
 
 
-def _is_text(part: Any, where: str, index: int) -> bool:
+def _is_text(part: Any) -> bool:
     if not isinstance(part, dict):
-        raise must_be("a string or an object", f"{where}[{index}]")
+        return False
     kind = part.get("type")
     # With a `uuid`, vLLM ignores the type and looks for media.
     if not isinstance(kind, str) or kind not in TEXT_KEYS or part.get("uuid") is not None:
@@ -104,13 +113,12 @@ def _is_text(part: Any, where: str, index: int) -> bool:
 
 def _fingerprint(chat: Chat, part: Any, where: str, policy: FieldPolicy) -> str:
     """Check a part that is not text, and give a stand-in that differs when the part does."""
-    if not isinstance(part, dict):
-        raise must_be("a string", where)
-    for name in (optional(part, "type", str, where) or "", *part):
+    fields = as_object(part)
+    for name in (str(fields.get("type")), *fields):
         if name.endswith(EMBEDS_SUFFIX):
             policy.check_field(name)
     for key in _URL_KEYS:
-        source = part.get(key)
+        source = fields.get(key)
         url = source.get("url") if isinstance(source, dict) else source
         if isinstance(url, str):
             policy.check_media_url(url, f"{where}.{key}")

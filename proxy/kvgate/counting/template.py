@@ -60,7 +60,7 @@ class _Variant:
             wants_parts(tree),
             has_developer='"developer"' in source or "'developer'" in source,
             variables=_ALWAYS_PASSED | jinja2.meta.find_undeclared_variables(tree),
-            compiled=_quickened(compile_template(source)) if compile_template else None,
+            compiled=compile_template(source) if compile_template else None,
         )
 
 
@@ -121,22 +121,6 @@ class ChatTemplate:
             return self.render(read_chat(request, FieldPolicy()))
         except TemplateRejection:
             return None
-
-
-def _quickened(template: jinja2.Template) -> jinja2.Template:
-    """Jinja repeats two things that never change, and they cost more than a short chat's text."""
-    template.globals = dict(template.globals)  # a ChainMap, which is copied for each rendering
-    sandbox: Any = template.environment
-    verdicts: dict[tuple[type, str], bool] = {}
-
-    # The sandbox judges by type and name alone, and only attributes that exist.
-    def is_safe_attribute(holder: Any, name: str, value: Any) -> bool:
-        if (key := (type(holder), name)) not in verdicts:
-            verdicts[key] = type(sandbox).is_safe_attribute(sandbox, holder, name, value)
-        return verdicts[key]
-
-    sandbox.is_safe_attribute = is_safe_attribute
-    return template
 
 
 def _variables(options: Json) -> Json:

@@ -126,7 +126,7 @@ class QueueSettings(Section):
     """Requests waiting for one model."""
 
     max_bytes: Bytes = QueueLimits().max_bytes
-    """The memory that they may hold."""
+    """The memory that they may hold. `limits.max_memory_bytes` applies too."""
 
     @property
     def limits(self) -> QueueLimits:
