@@ -25,6 +25,7 @@ from kvgate_loadtest.soak.traffic import TENANTS, Call, Leave, calls
 MIN_REQUESTS = 500
 _NUM_CLIENTS = 96
 _REQUESTS_PER_FAULT = 1_500
+_MAX_FAULTS = 70  # each takes seconds, which would be most of a long run
 _BACK_OFF_SECONDS = 0.1
 _REST_SECONDS = 30.0
 
@@ -95,7 +96,8 @@ class _Run:
                 client.cancel()
 
     def _parts(self) -> Iterator[tuple[int, int]]:
-        count = max(self._num_requests // _REQUESTS_PER_FAULT, len(self._faults.kinds))
+        count = min(self._num_requests // _REQUESTS_PER_FAULT, _MAX_FAULTS)
+        count = max(count, len(self._faults.kinds))
         return itertools.pairwise(self._num_requests * n // count for n in range(count + 1))
 
     async def _play_part(self, group: asyncio.TaskGroup, num_requests: int, kind: str) -> None:

@@ -67,6 +67,8 @@ class Body(dict[str, Any]):
 
     def pieces(self) -> list[Piece]:
         """Its JSON, with no copy made of a large field."""
+        if not any(map(_is_large, self.values())):
+            return [dump_body(self)]
         pieces: list[Piece] = []
         for is_large, fields in groupby(self.items(), lambda field: _is_large(field[1])):
             if is_large:

@@ -30,7 +30,7 @@ class Job:
     @property
     def may_lift_limit(self) -> bool:
         """Whether we have set a limit without knowing the room, in an API that needs none."""
-        is_optional = not self.demand.api.wire.is_anthropic
+        is_optional = self.demand.api in (Api.CHAT, Api.CHAT_BATCH, Api.RESPONSES)
         return self.limit.lowered and not self.counted.exact and is_optional
 
     def lift_limit(self, exchange: Exchange) -> None:
