@@ -214,3 +214,14 @@ async def test_reading_goes_on_after_a_turn_that_read_its_fill(gate, monkeypatch
     monkeypatch.setattr(connections, "MAX_TURN_BYTES", 10_000)
     replies = await asyncio.gather(*(gate.chat(padding="x" * MIB) for _ in range(8)))
     assert {reply.status for reply in replies} == {200}
+
+
+async def test_a_small_body_that_swells_is_held_to_the_budget(start_gate, vllm):
+    gate = await start_gate(vllm, limits=SMALL_BUDGET)
+    vllm.behaviour = do.held()
+    body = {"input": [[1]] * 250, "padding": "max_length"}  # 4 MB of ids
+    calls = [asyncio.create_task(gate.send("/v1/embeddings", json=body)) for _ in range(8)]
+    assert {record["outcome"] for record in await gate.records(6)} == {"queue_full"}
+    assert gate.metric("request_memory_bytes") <= 10 * MIB
+    vllm.release()
+    await asyncio.gather(*calls)

@@ -120,6 +120,7 @@ async def test_shadow_mode_passes_any_route_but_the_controls(start_gate, vllm):
     gate = await start_gate(vllm, tenants=tenants)
     assert (await gate.send("/v1/novel", "DELETE", key="sk-a")).json["method"] == "DELETE"
     assert (await gate.records(1))[0]["would_refuse"] == "route_not_found"
+    assert (await gate.send("/v1/novel", "HEAD", key="sk-a")).status == 200
     assert (await gate.send("/v1/novel", key="sk-b")).status == 404
     assert {(await gate.send(path, key="sk-a")).status for path in controls} == {404}
 

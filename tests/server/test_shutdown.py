@@ -2,8 +2,10 @@
 
 import asyncio
 import json
+import os
 import re
 import signal
+import socket
 import sys
 
 import pytest
@@ -100,3 +102,28 @@ async def test_a_drain_refuses_those_who_wait_for_quota(start_gate, vllm):
 async def test_a_port_in_use_is_named(start_gate, vllm, port):
     with pytest.raises(StartupError, match=f"127.0.0.1:{vllm.port}: Address already in use"):
         await start_gate(vllm, **{port: {"port": vllm.port}})
+
+
+async def test_logs_that_nobody_reads_block_neither_a_reload_nor_the_end(vllm, stack):
+    with (
+        socket.create_server(("127.0.0.1", 0)) as main,
+        socket.create_server(("127.0.0.1", 0)) as admin,
+    ):
+        port, admin_port = main.getsockname()[1], admin.getsockname()[1]
+    unread, pipe = os.pipe()
+    stack.callback(os.close, unread)
+    os.set_blocking(pipe, False)
+    os.write(pipe, bytes(1 << 20))  # as much as it takes
+    os.set_blocking(pipe, True)
+    flags = ["--upstream", vllm.url, "--port", str(port), "--admin-port", str(admin_port)]
+    command = [sys.executable, "-m", "kvgate", "serve", *flags]
+    child = await asyncio.create_subprocess_exec(*command, stdout=pipe, stderr=pipe)
+    os.close(pipe)
+    stack.callback(lambda: child.returncode is None and child.kill())
+    client = Client(port, admin_port)
+    stack.push_async_callback(client.close)
+    await until(lambda: vllm.probes)
+    child.send_signal(signal.SIGHUP)
+    assert (await client.chat()).status == 200
+    child.terminate()
+    assert await child.wait() == 0

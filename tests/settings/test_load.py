@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from kvgate.settings import Settings, key_digest, load_settings
@@ -76,3 +78,11 @@ def test_a_bad_flag_is_blamed_on_the_command_line(refusal):
 def test_a_model_made_in_code_reads_no_variables(monkeypatch):
     monkeypatch.setenv("KVGATE_MODE", "shadow")
     assert Settings.model_validate({}).mode == "enforce"
+
+
+def test_a_file_of_format_1_opens_whole():
+    settings = load_settings(Path(__file__).parent / "settings_v1.yaml")
+    support, coding, nightly = settings.resolved_tenants().values()
+    assert (support.requests_per_minute, support.max_output_tokens) == (600, 8192)
+    assert (coding.max_wait_seconds, coding.cached_token_weight) == (60, 0.1)
+    assert (nightly.priority, settings.upstreams[0].url) == ("batch", "http://127.0.0.1:8000")

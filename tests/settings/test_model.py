@@ -1,7 +1,7 @@
 import pytest
 
 from kvgate.admission.messages import Priority, TenantPolicy
-from kvgate.settings import Settings, Tenant, key_digest
+from kvgate.settings import Settings, SettingsError, Tenant, key_digest
 
 
 def tenant_file(*lines):
@@ -208,3 +208,25 @@ def test_all_faults_are_listed_at_once(refusal):
         ["kvgate.yaml, line 1", "mode"],
         ["kvgate.yaml, line 3", "listen.port"],
     ]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("allowed_origins: app.example", "a scheme and a host"),
+        ("allowed_origins: [https://app.example/page]", "with no path"),
+        ("extra_routes: v1/audio", "starts with /"),
+        ("limits: {max_memory_bytes: 64MiB}", "4 times max_body_bytes"),
+    ],
+)
+def test_a_bad_origin_route_or_budget_is_named(load, text, cause):
+    with pytest.raises(SettingsError, match=cause):
+        load(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "mebibytes"),
+    [("{}", 256), ("queue: {max_bytes: 1GiB}", 2048), ("limits: {max_body_bytes: 100MiB}", 800)],
+)
+def test_the_memory_budget_covers_the_sizes_that_were_set(load, text, mebibytes):
+    assert load(text).max_memory_bytes == mebibytes << 20

@@ -51,7 +51,7 @@ class Exchange:
         self.caller = _NOBODY  # has the one deadline of all its waits, once its tenant is known
         self.memory: Holding | None = None
         self.head_bytes = head_bytes
-        self.digest = 0  # of its body
+        self.digest = 0  # of its path and body
         self.num_sequences = 1
         self.may_be_silent = False  # its stream leaves out some of what is generated
         self.booking: Booking | None = None
@@ -72,9 +72,9 @@ class Exchange:
         self.awaiting, self.since = whom, monotonic()
 
     def hold(self, num_bytes: int) -> None:
-        """Say how much memory the request holds from now on, beside its headers."""
+        """Say how much it holds from now on, beside its headers. Growing may be refused."""
         if self.memory is not None:
-            self.memory.resize(self.head_bytes + num_bytes)
+            self.memory.insist(self.head_bytes + num_bytes)
 
     def end(self, outcome: Outcome) -> None:
         """The first outcome stands: a client that leaves after its whole answer was served."""

@@ -61,7 +61,7 @@ async def read_body(exchange: Exchange) -> bytes:
     finally:
         exchange.awaiting = Awaiting.OURSELVES
     raw = body.getvalue()
-    exchange.digest = xxh3_64_intdigest(raw)
+    exchange.digest = xxh3_64_intdigest(raw) ^ hash(exchange.path)
     if size is None:
         exchange.hold(_BODY_COST * len(raw))
     return raw

@@ -16,6 +16,7 @@ SMALL_BYTES = 1 << 20
 KEPT_FOR_SMALL = 1 / 16
 # Each request holds a connection too. A tenant may have this many for each one that it leaves.
 REQUESTS_PER_FREE = 4
+_SLACK_BYTES = 8 << 10  # a short prompt grows by its template
 _FULL = "Your requests hold all the memory that kvgate has for them. Send fewer at once."
 
 
@@ -111,6 +112,13 @@ class Holding:
             self.resize(self.num_bytes + more_bytes)
         else:
             await self._memory.wait(self, more_bytes, unread_bytes)
+
+    def insist(self, num_bytes: int) -> None:
+        """For a request that has turned out larger than it reserved. It cannot wait for more."""
+        more_bytes = num_bytes - self.num_bytes
+        if more_bytes > _SLACK_BYTES and not self._memory.fits(self.account.num_bytes, more_bytes):
+            raise Refusal(Outcome.QUEUE_FULL, _FULL)
+        self.resize(num_bytes)
 
     def resize(self, num_bytes: int) -> None:
         """For memory that is spent already, or given back."""

@@ -41,7 +41,7 @@ class Connection(asyncio.Protocol):
     def is_reusable(self) -> bool:
         transport = self._transport
         is_idle = transport and not (transport.is_closing() or transport.get_write_buffer_size())
-        return bool(is_idle) and self.is_read and self._keeps_alive
+        return bool(is_idle) and self.is_read and self._keeps_alive and self._error is None
 
     async def send(self, pieces: Sequence[bytes | memoryview]) -> None:
         """Returns once the reply's status and headers are there."""
@@ -51,6 +51,10 @@ class Connection(asyncio.Protocol):
             self._transport.writelines(pieces)
         while not self.status:
             await self._wait()
+
+    def expect_no_body(self) -> None:
+        """The parser cannot be told, so the connection is of no more use."""
+        self.is_complete, self._keeps_alive = True, False
 
     async def read(self) -> bytes:
         """What has arrived of the body, or nothing at its end."""

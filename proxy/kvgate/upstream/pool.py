@@ -55,6 +55,8 @@ class ConnectionPool:
         except BaseException:
             connection.close()
             raise
+        if method == "HEAD":
+            connection.expect_no_body()
         return connection
 
     def release(self, connection: Connection) -> None:

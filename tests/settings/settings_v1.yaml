@@ -1,0 +1,51 @@
+# An example to copy. Only an upstream is needed; docs/settings.md has every setting.
+#
+#     kvgate serve --config config/kvgate.yaml
+#
+# kvgate reloads the file when it changes. Commented-out lines show further options.
+version: 1
+
+listen: {host: 127.0.0.1, port: 8080}
+admin: {host: 127.0.0.1, port: 8081}  # metrics, probes and the status page: keep it private
+
+# The models, their windows and tokenizers, and the KV capacity are discovered from vLLM.
+upstreams:
+  - url: http://127.0.0.1:8000
+    #api_key: env:VLLM_API_KEY  # if vLLM was started with --api-key
+  #- {url: "http://vllm.internal:8000", discover: dns}  # each address is a replica
+
+#models:
+#  meta-llama/Llama-3.1-8B-Instruct:
+#    aliases: [gpt-4o]
+#    chat_template: ./chat.jinja  # if vLLM was started with --chat-template
+
+#mode: shadow  # forward everything at once, and record what would have been decided
+#store: {url: "redis://127.0.0.1:6379"}  # for several proxies that share limits
+
+tenant_defaults:
+  max_output_tokens: 8192
+
+# Without this section everyone is the tenant `default`, and vLLM checks the keys.
+# The keys below are public: replace them with hashes from `kvgate keygen`.
+# A key can also be "env:NAME" or "file:PATH".
+tenants:
+  support:  # people are waiting, so it starts first or is refused within 4 s
+    api_keys: [sk-example-support]
+    priority: interactive
+    requests_per_minute: 600
+    tokens_per_minute: 200_000
+
+  coding:
+    api_keys: [sk-example-coding]
+    on_context_overflow: clamp  # coding agents ask for the whole window as output
+    max_wait_seconds: 60
+    standing_wait_seconds: 60  # a turn is worth waiting for, also under lasting overload
+    tokens_per_minute: 2_000_000
+    cached_token_weight: 0.1  # each turn resends the history, which is cheap to serve
+    #cache_salt: true  # other tenants cannot probe its prefixes
+
+  nightly:  # takes what is left, and waits up to 9 minutes for room or quota
+    api_keys: [sk-example-nightly]
+    priority: batch
+    #max_concurrent: 32
+    #max_kv_share: 0.5
