@@ -9,7 +9,7 @@ from kvgate.outcome import Outcome
 from kvgate.telemetry import Metrics, Record
 from kvgate.telemetry.status import Status, Totals
 
-STATUS = Status(True, None, 0, 0, None, 0, Totals({}, {}, None, None), [], [], [])
+STATUS = Status(True, None, 0, 0, 0, 0, [], None, 0, Totals({}, {}, None, None), [], [], [])
 
 
 def served(metrics, tenant, queue_ms):

@@ -62,6 +62,7 @@ async def test_it_follows_the_cache_the_tenants_and_the_refusals(tab, stack):
         await gate.chat(words(100), stream=True, key="sk-team")
         await gate.chat(key="sk-wrong")
     vllm.behaviour, vllm.kv_usage = do.held(), 0.25
+    vllm.num_running = 3  # two of them are other people's
     for _ in range(3):
         gate.begin(words(1600, "held"), stream=True, key="sk-team")
     await until(lambda: gate.num_waiting == 2)
