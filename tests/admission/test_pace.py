@@ -1,10 +1,12 @@
 """The gap between a protected stream's tokens."""
 
+import math
 from dataclasses import replace
 
 import pytest
 
 from kvgate.admission import Limit, Priority, TenantPolicy
+from kvgate.admission.engine import pace
 from tests.admission.gate import Gate, text
 
 CHAT = TenantPolicy("chat", Priority.INTERACTIVE, max_wait_seconds=1000, standing_wait_seconds=1000)
@@ -52,13 +54,17 @@ def test_the_target_is_the_tenants_unless_the_engine_is_too_slow(gap, step, expe
     assert (gate.pool.token_gap_seconds, gate.pool.token_gap_unreachable) == (None, False)
 
 
-def test_prefill_gets_the_part_of_the_gap_that_decoding_leaves():
+@pytest.mark.parametrize(("catch_up_seconds", "share"), [(math.inf, 0.5), (1, 0.75)])
+def test_prefill_gets_what_decoding_leaves_of_the_gap_and_what_streams_have_gained(
+    monkeypatch, catch_up_seconds, share
+):
+    monkeypatch.setattr(pace, "CATCH_UP_SECONDS", catch_up_seconds)
     gate, _ = streaming(replace(CHAT, max_token_gap_seconds=2 * H100_STEP))
     requests = flood(gate)
     at_once = serve(gate, requests, 1)
     tokens_per_second = 2000 * (serve(gate, requests, 5) - at_once) / 5
     assert gate.status.limit is Limit.PACE
-    assert tokens_per_second == pytest.approx(H100_TOKENS_PER_SECOND / 2, rel=0.2)
+    assert tokens_per_second == pytest.approx(H100_TOKENS_PER_SECOND * share, rel=0.2)
 
 
 @pytest.mark.parametrize(

@@ -203,7 +203,8 @@ class World:
         assert sum(tenant.num_running for tenant in tenants) == len(self.running) + num_fed
         assert all(pool.reserved_tokens >= 0 for model in models for pool in model.pools)
         assert all(self.now - since < 5.001 for since in queued.values())
-        assert sum(r.num_sequences for r in self.running if r.tenant == "capped") <= MAX_CONCURRENT
+        capped = [r.num_sequences for r in self.running if r.tenant == "capped"]
+        assert sum(capped) <= MAX_CONCURRENT or len(capped) == 1  # a long list runs by itself
         assert all(pool.foreign_tokens >= 0 for model in models for pool in model.pools)
         assert (self.core.next_poll_at is not None) == bool(self.waiting)
         for model in "mn":
