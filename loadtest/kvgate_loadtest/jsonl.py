@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_UNDECODABLE = "\N{REPLACEMENT CHARACTER}"
+UNDECODABLE = "\N{REPLACEMENT CHARACTER}"
+NOT_TEXT = "this is not UTF-8 text; save the file as UTF-8, uncompressed"
 
 
 class InputError(ValueError):
@@ -16,10 +17,14 @@ class InputError(ValueError):
 
 def read_rows(path: Path, parse: Callable[[dict[str, Any]], T]) -> Iterator[T]:
     """Each object, through `parse`, which raises ValueError for a bad one."""
-    for number, line in enumerate(_lines(path), start=1):
+    return (row for _, row in read_numbered_rows(path, parse))
+
+
+def read_numbered_rows(path: Path, parse: Callable[[dict[str, Any]], T]) -> Iterator[tuple[int, T]]:
+    for number, line in read_lines(path):
         try:
             if line.strip():
-                yield parse(_object(line))
+                yield number, parse(_object(line))
         except ValueError as error:
             raise InputError(f"{path}, line {number}: {error}") from None
 
@@ -45,20 +50,21 @@ def is_whole(value: object) -> bool:
     return type(value) is int or (type(value) is float and value.is_integer())
 
 
-def _lines(path: Path) -> Iterator[str]:
+def read_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Each line with its number."""
     try:
         with path.open("rb") as file:
             encoding = json.detect_encoding(file.read(4))
         # A bad byte is replaced here, so that it is reported with its line.
         with path.open(encoding=encoding, errors="replace") as file:
-            yield from file
+            yield from enumerate(file, start=1)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
 
 
 def _object(line: str) -> dict[str, Any]:
-    if _UNDECODABLE in line:
-        raise ValueError("this is not UTF-8 text; save the file as UTF-8, uncompressed")
+    if UNDECODABLE in line:
+        raise ValueError(NOT_TEXT)
     try:
         row = json.loads(line)
     except json.JSONDecodeError as error:

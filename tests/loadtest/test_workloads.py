@@ -1,8 +1,5 @@
-import json
-
 import pytest
 
-from kvgate_loadtest.jsonl import InputError
 from kvgate_loadtest.words import filler
 from kvgate_loadtest.workloads import (
     WORKLOADS,
@@ -11,27 +8,14 @@ from kvgate_loadtest.workloads import (
     Span,
     Turn,
     build,
-    from_trace,
     shape_of,
 )
-
-ROWS = [
-    {"timestamp": 5000, "input_length": 600, "output_length": 41, "hash_ids": [0, 1]},
-    {"timestamp": 8000, "input_length": 1536, "output_length": 0, "hash_ids": [0, 2, 3]},
-]
-TRACE = "".join(json.dumps(row) + "\n" for row in ROWS)
 
 
 def totals(conversations):
     turns = [turn for conversation in conversations for turn in conversation.turns]
     prompt_tokens = sum(span.num_tokens for turn in turns for span in turn.spans)
     return len(turns), prompt_tokens, sum(turn.num_output_tokens for turn in turns)
-
-
-def trace(tmp_path, content, **options):
-    path = tmp_path / "trace.jsonl"
-    path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return from_trace(path, **options)
 
 
 # Published figures rest on these draws: (requests, new prompt tokens, output tokens) at seed 1.
@@ -102,64 +86,3 @@ def test_the_shape_counts_history_and_what_repeats_from_the_first_token():
 def test_a_shorter_filler_is_a_prefix_of_a_longer_one_with_the_same_seed():
     assert filler("a", 50).startswith(filler("a", 20))
     assert not filler("b", 50).startswith(filler("a", 20))
-
-
-def test_a_trace_keeps_its_lengths_its_sharing_and_its_pace(tmp_path):
-    first, second = trace(tmp_path, TRACE)
-    assert first.turns == (Turn((Span(0, 512), Span(1, 88)), 41, 4096),)
-    assert second.turns[0].spans[0] == Span(0, 512)
-    assert (first.start_seconds, second.start_seconds) == (0, 3)
-
-
-def test_a_trace_can_be_scaled_rounded_and_cut(tmp_path):
-    sizes = Sizes(load=3, prompt=1 / 8, answer=1 / 2)
-    first, second = trace(tmp_path, TRACE, sizes=sizes, whole_blocks=True)
-    assert first.turns == (Turn((Span(0, 64), Span(1, 64)), 20, 4096),)
-    assert second.start_seconds == 1
-    assert len(trace(tmp_path, TRACE, max_prompt_tokens=600)) == 1
-    assert len(trace(tmp_path, TRACE + "never read", max_rows=2)) == 2
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        TRACE.encode("utf-8-sig"),
-        TRACE.encode("utf-16"),
-        TRACE.replace("\n", "\r\n"),
-        TRACE.replace("\n", "\n \n").strip(),
-        TRACE.replace("600", "600.0").replace("3]", "3.0]").replace("{", '{"note": 1, '),
-    ],
-    ids=["bom", "utf-16", "crlf", "blank lines", "floats and other keys"],
-)
-def test_a_trace_reads_the_same_however_it_was_saved(tmp_path, content):
-    assert trace(tmp_path, content) == trace(tmp_path, TRACE)
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "words"),
-    [
-        ("8000,", "8000", "one JSON object on each line"),
-        ("8000", "NaN", "`timestamp` must be a number"),
-        ("8000", '"8000"', '`timestamp` must be a number, 0 or more, not "8000"'),
-        ("1536", "true", "`input_length` must be a number"),
-        ("1536", "1535.5", "whole number"),
-        ("1536", "0", "at least 1"),
-        ("1536", "48", "another block size"),
-        ('"output_length": 0, ', "", "`output_length` is missing"),
-        ("[0, 2, 3]", '[0, "2", 3]', "list of integers"),
-        ("[0, 2, 3]", "[" * 100_000, "nested too deeply"),
-    ],
-    ids=lambda value: value[:20],
-)
-def test_a_bad_row_is_named_with_its_line(tmp_path, old, new, words):
-    with pytest.raises(InputError, match=rf"trace\.jsonl, line 2: .*{words}"):
-        trace(tmp_path, TRACE.replace(old, new))
-
-
-def test_an_empty_binary_or_missing_trace_is_named(tmp_path):
-    with pytest.raises(InputError, match="no rows"):
-        trace(tmp_path, "\n")
-    with pytest.raises(InputError, match="line 1: this is not UTF-8"):
-        trace(tmp_path, b"\x1f\x8b\x08\x01\xff")
-    with pytest.raises(InputError, match="No such file"):
-        from_trace(tmp_path / "absent")

@@ -65,7 +65,10 @@ def prepare(kind: str, files: list[Path], flags: Flags) -> Job:
     plan, source = _repeat(files, flags) if kind == "repeat" else _plan(kind, files, flags)
     out = out or Path(f"load-{plan.workload.name}-{datetime.now():%Y%m%d-%H%M%S}.json")
     _check_writable(out, files)
-    return Job(plan, traffic_of(plan, source), target, given, out)
+    settled, traffic = traffic_of(plan, source)
+    if kind == "repeat" and source:
+        _check_same_input(source, plan, settled)
+    return Job(settled, traffic, target, given, out)
 
 
 def compare(files: list[Path], flags: Flags) -> Path:
@@ -87,7 +90,7 @@ def _plan(kind: str, files: list[Path], flags: Flags) -> tuple[Plan, Path | None
         raise InputError(f"`{kind}` takes {'one' if reads_file else 'no'} file{hint}")
     if kind == "questions" and flags.get("lengths", Lengths.NATURAL) != Lengths.NATURAL:
         _refuse({"lengths"}, kind)
-    source = {"source": Source.of(files[0])} if reads_file else {}
+    source = {"source": Source.of(files[0], whole="rows" not in flags)} if reads_file else {}
     try:
         return Plan.from_flags(kind, flags | source), files[0] if reads_file else None
     except ValidationError as error:
@@ -112,9 +115,21 @@ def _repeat(files: list[Path], flags: Flags) -> tuple[Plan, Path | None]:
     wanted = plan.workload.source
     if len(files) == 1:
         raise InputError(f"that run read {wanted.name!r}: name that file after the record")
-    if Source.of(files[1]).sha256 != wanted.sha256:
-        raise InputError(f"{files[1]} differs from the {wanted.name!r} that the run read")
+    found = Source.of(files[1], whole=not wanted.hashed_bytes)
+    if not wanted.traffic_sha256 and found.sha256 != wanted.sha256:
+        raise _differs(files[1], wanted)
     return plan, files[1]
+
+
+def _check_same_input(path: Path, recorded: Plan, settled: Plan) -> None:
+    """A trace may have been saved anew, as long as it gives the same requests."""
+    old = recorded.workload
+    if isinstance(old, Trace) and old.source.traffic_sha256 and old != settled.workload:
+        raise _differs(path, old.source)
+
+
+def _differs(path: Path, wanted: Source) -> InputError:
+    return InputError(f"{path} differs from the {wanted.name!r} that the run read")
 
 
 def _check_writable(out: Path, inputs: list[Path]) -> None:

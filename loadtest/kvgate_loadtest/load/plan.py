@@ -13,11 +13,14 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
 from kvgate_loadtest.jsonl import InputError
 from kvgate_loadtest.results import Objective
 from kvgate_loadtest.workloads import WORKLOADS, Conversation, Sizes, build, from_trace
-from kvgate_loadtest.workloads.trace import TRACE_BLOCK_TOKENS
+from kvgate_loadtest.workloads.trace import Replay
+from kvgate_loadtest.workloads.trace_rows import TimeUnit
 
 Multiplier = Annotated[float, Field(gt=0, le=1000)]
 Concurrency = Annotated[int, Field(ge=1, le=16384)]
 Tokens = Annotated[int, Field(ge=1, le=10_000_000)]
+
+_HEAD_BYTES = 64 * 2**20
 
 
 class Lengths(StrEnum):
@@ -38,19 +41,26 @@ class Source(_Model):
 
     name: str
     sha256: str
+    hashed_bytes: int | None = None  # if `sha256` covers only the file's beginning
+    traffic_sha256: str | None = None  # of a trace's requests as they were replayed
 
     @classmethod
-    def of(cls, path: Path) -> Self:
+    def of(cls, path: Path, *, whole: bool = True) -> Self:
+        """A run that reads a few rows of a huge file need not wait for the hash of it all."""
         try:
             if path.is_fifo():
                 raise InputError(
                     f"{path}: a pipe cannot be hashed and then read; save it as a file"
                 )
+            limit = None if whole or path.stat().st_size <= _HEAD_BYTES else _HEAD_BYTES
+            digest = hashlib.sha256()
             with path.open("rb") as file:
-                digest = hashlib.file_digest(file, "sha256").hexdigest()
+                while file.tell() != limit and (chunk := file.read(2**20)):
+                    digest.update(chunk)
         except OSError as error:
             raise InputError(f"{path}: {error.strerror}") from None
-        return cls(name=path.name.encode(errors="replace").decode(), sha256=digest)
+        name = path.name.encode(errors="replace").decode()
+        return cls(name=name, sha256=digest.hexdigest(), hashed_bytes=limit)
 
 
 class _Scaled(_Model):
@@ -81,19 +91,29 @@ class Trace(_Scaled):
     name: Literal["trace"]
     source: Source
     rows: PositiveInt | None = None
-    block_tokens: Tokens = TRACE_BLOCK_TOKENS
+    # None leaves these two to the file's format. A record has the values that were used, and one
+    # that lacks the unit is from a release that read every trace as milliseconds.
+    time_unit: TimeUnit | None = "ms"
+    block_tokens: Tokens | None = 512
     whole_blocks: bool = False
     max_prompt_tokens: Tokens | None = None
 
-    def conversations(self, path: Path) -> list[Conversation]:
+    def replay(self, path: Path) -> Replay:
         return from_trace(
             path,
             max_rows=self.rows,
             sizes=self._sizes(),
+            time_unit=self.time_unit,
             block_tokens=self.block_tokens,
             whole_blocks=self.whole_blocks,
             max_prompt_tokens=self.max_prompt_tokens,
         )
+
+    def settled(self, replay: Replay) -> Self:
+        """With what the file's format decided."""
+        source = self.source.model_copy(update={"traffic_sha256": replay.digest()})
+        used = {"time_unit": replay.time_unit, "block_tokens": replay.block_tokens}
+        return self.model_copy(update=used | {"source": source})
 
 
 class Sweep(_Model):
@@ -129,6 +149,8 @@ class Plan(_Model):
     def from_flags(cls, name: str, flags: dict[str, Any]) -> Self:
         own = {key: value for key, value in flags.items() if key in cls.model_fields}
         workload = {key: value for key, value in flags.items() if key not in own}
+        if name == "trace":
+            workload = {"time_unit": None, "block_tokens": None} | workload
         return cls.model_validate(own | {"workload": workload | {"name": name}})
 
     @property

@@ -103,6 +103,7 @@ class Record(_Model):
     plan: Plan
     endpoint: Endpoint
     shape: Shape | None  # unknown for questions
+    notes: list[str] = []  # how a trace was read
     max_lag_seconds: float  # how far the load tester itself fell behind
     preemptions: int | None
     summary: Summary

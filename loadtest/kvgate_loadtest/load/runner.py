@@ -51,6 +51,7 @@ async def run(
         plan=plan,
         endpoint=endpoint,
         shape=traffic.shape,
+        notes=traffic.notes,
         max_lag_seconds=round(watch.max_lag_seconds, 3),
         preemptions=watcher.samples[-1].preemptions if watcher.samples else None,
         summary=summarise(client.ledger, plan.objective),

@@ -1,4 +1,4 @@
-"""The three ways to send: on a schedule, in rising steps, or from a list of questions."""
+"""The ways to send: on a schedule, from a trace, in rising steps, or from a list of questions."""
 
 import asyncio
 import itertools
@@ -17,6 +17,7 @@ from kvgate_loadtest.results import Objective, Status
 from kvgate_loadtest.words import filler
 from kvgate_loadtest.workloads import Conversation, Shape, Span, Turn, shape_of
 from kvgate_loadtest.workloads.model import USUAL_MAX_TOKENS
+from kvgate_loadtest.workloads.trace import Replay
 
 _TENANT = "chat"
 _CHARACTERS_PER_TOKEN = 4
@@ -28,49 +29,34 @@ class Traffic(ABC):
         self.shape: Shape | None = None
         self.num_requests: int | None = None  # if known in advance; retries come on top
         self.steps: list[Step] = []
+        self.notes: list[str] = []  # how its file was read
 
     @abstractmethod
     async def play(self, client: Client) -> None: ...
 
 
-def traffic_of(plan: Plan, source: Path | None) -> Traffic:
-    """Reads and checks the whole of `source`, so that nothing is sent for a bad file."""
+def traffic_of(plan: Plan, source: Path | None) -> tuple[Plan, Traffic]:
+    """Reads and checks `source` first, so that nothing is sent for a bad file.
+
+    The plan comes back with what it had left to the file.
+    """
     match plan.workload, source:
         case Synthetic() as synthetic, _:
-            return Scheduled(synthetic.conversations())
+            return plan, Scheduled(synthetic.conversations())
         case Sweep() as steps, _:
-            return Stepped(steps, plan.objective)
+            return plan, Stepped(steps, plan.objective)
         case Trace() as trace, Path() as path:
-            return Scheduled(trace.conversations(path))
+            replay = trace.replay(path)
+            return plan.model_copy(update={"workload": trace.settled(replay)}), Replayed(replay)
         case Questions() as questions, Path() as path:
-            return Listed(questions, path)
+            return plan, Listed(questions, path)
     raise InputError(f"`{plan.workload.name}` needs a file")
 
 
-class Scheduled(Traffic):
-    """Each conversation starts at its time or, in a closed loop, when a worker is free."""
-
-    def __init__(self, conversations: list[Conversation]) -> None:
+class _Conversing(Traffic):
+    def __init__(self) -> None:
         super().__init__()
-        self._conversations = conversations
         self._salt = secrets.token_hex(8)  # new text on every run, so that no cache carries over
-        self.tenants = sorted({conversation.tenant for conversation in conversations})
-        self.shape = shape_of(conversations)
-        self.num_requests = sum(len(conversation.turns) for conversation in conversations)
-
-    async def play(self, client: Client) -> None:
-        numbered = dict(enumerate(self._conversations))
-        starts = [(c.start_seconds, i) for i, c in numbered.items() if c.start_seconds is not None]
-        jobs = iter([index for index, each in numbered.items() if each.start_seconds is None])
-
-        async def work(first: int) -> None:
-            for index in itertools.chain([first], jobs if numbered[first].closed_loop else ()):
-                await self._converse(client, index, numbered[index])
-
-        async with asyncio.TaskGroup() as group:
-            for start_seconds, index in sorted(starts):
-                await asyncio.sleep(start_seconds - client.now())
-                group.create_task(work(index))
 
     async def _converse(self, client: Client, index: int, conversation: Conversation) -> None:
         system = conversation.system
@@ -101,6 +87,49 @@ class Scheduled(Traffic):
     def _message(self, role: str, spans: Sequence[Span]) -> dict[str, Any]:
         texts = (filler(f"{self._salt}/{span.id}", span.num_tokens) for span in spans)
         return {"role": role, "content": "".join(texts)}
+
+
+class Scheduled(_Conversing):
+    """Each conversation starts at its time or, in a closed loop, when a worker is free."""
+
+    def __init__(self, conversations: list[Conversation]) -> None:
+        super().__init__()
+        self._conversations = conversations
+        self.tenants = sorted({conversation.tenant for conversation in conversations})
+        self.shape = shape_of(conversations)
+        self.num_requests = sum(len(conversation.turns) for conversation in conversations)
+
+    async def play(self, client: Client) -> None:
+        numbered = dict(enumerate(self._conversations))
+        starts = [(c.start_seconds, i) for i, c in numbered.items() if c.start_seconds is not None]
+        jobs = iter([index for index, each in numbered.items() if each.start_seconds is None])
+
+        async def work(first: int) -> None:
+            for index in itertools.chain([first], jobs if numbered[first].closed_loop else ()):
+                await self._converse(client, index, numbered[index])
+
+        async with asyncio.TaskGroup() as group:
+            for start_seconds, index in sorted(starts):
+                await asyncio.sleep(start_seconds - client.now())
+                group.create_task(work(index))
+
+
+class Replayed(_Conversing):
+    """Each row of a trace is sent at its time."""
+
+    def __init__(self, replay: Replay) -> None:
+        super().__init__()
+        self._replay = replay
+        self._order = replay.by_time()  # sorted now, before the run's clock starts
+        self.shape = replay.shape()
+        self.num_requests = len(replay)
+        self.notes = replay.notes
+
+    async def play(self, client: Client) -> None:
+        async with asyncio.TaskGroup() as group:
+            for index in self._order:
+                await asyncio.sleep(self._replay.starts[index] - client.now())
+                group.create_task(self._converse(client, index, self._replay.conversation(index)))
 
 
 class Stepped(Traffic):

@@ -62,7 +62,8 @@ STEP_FIGURES = tuple(figure for figure in FIGURES if figure.name in _STEP_FIGURE
 
 def findings(record: Record) -> list[str]:
     """What a reader should know beside the figures."""
-    found = [*_sweep_findings(record), *_answer_findings(record), *_fault_findings(record)]
+    found = [*record.notes, *_sweep_findings(record)]
+    found += [*_answer_findings(record), *_fault_findings(record)]
     if record.interrupted:
         found.append("The run was interrupted. Requests that were in flight count as given up.")
     if record.max_lag_seconds > _MAX_LAG_SECONDS:

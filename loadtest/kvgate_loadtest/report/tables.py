@@ -93,7 +93,9 @@ def _facts(record: Record) -> Iterator[tuple[str, object]]:
 
 def _workload(plan: Plan) -> str:
     workload = plan.workload
-    options = workload.model_dump(exclude={"name", "source"}, exclude_defaults=True)
+    options = workload.model_dump(
+        exclude={"name", "source"}, exclude_defaults=True, exclude_none=True
+    )
     words = [workload.name]
     if isinstance(workload, Trace | Questions):
         words.append(f"{workload.source.name} ({workload.source.sha256[:8]})")

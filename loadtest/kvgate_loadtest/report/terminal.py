@@ -14,6 +14,7 @@ from kvgate_loadtest.load.plan import Lengths, Plan
 from kvgate_loadtest.load.record import Endpoint, Entry, Record
 from kvgate_loadtest.load.traffic import Traffic
 from kvgate_loadtest.report.figures import FIGURES, STEP_FIGURES, findings
+from kvgate_loadtest.results import Status
 
 _LOG_LINE_SECONDS = 10
 _LENGTHS = {
@@ -38,6 +39,8 @@ class TerminalDisplay:
         )
         self._task = self._bar.add_task("looking at the endpoint, and warming it up", total=None)
         self._logged_seconds = 0.0
+        self._ended: Counter[Status] = Counter()
+        self._in_flight: list[Entry] = []
 
     def __enter__(self) -> Self:
         self._bar.start()
@@ -54,6 +57,8 @@ class TerminalDisplay:
             f"Running `{plan.workload.name}` on {endpoint.model} at {endpoint.url}. "
             f"Answer lengths are {_LENGTHS[plan.lengths]}.",
         )
+        for note in traffic.notes:
+            _say(self._console, note)
         longest = traffic.shape.longest_request_tokens if traffic.shape else 0
         if endpoint.window and longest > endpoint.window:
             _say(
@@ -63,8 +68,12 @@ class TerminalDisplay:
             )
 
     def progress(self, seconds: float, ledger: list[Entry]) -> None:
-        ended = Counter(entry.status for entry in ledger if entry.ended)
-        parts = [f"{seconds:.0f} s", f"{len(ledger) - ended.total()} in flight"]
+        # Only open and new entries are looked at: a trace's ledger grows to millions.
+        ended = self._ended
+        entries = self._in_flight + ledger[ended.total() + len(self._in_flight) :]
+        ended.update(entry.status for entry in entries if entry.ended)
+        self._in_flight = [entry for entry in entries if not entry.ended]
+        parts = [f"{seconds:.0f} s", f"{len(self._in_flight)} in flight"]
         parts += [f"{count} {status.replace('_', ' ')}" for status, count in sorted(ended.items())]
         if ledger and ledger[-1].concurrency:
             parts.insert(1, f"concurrency {ledger[-1].concurrency}")

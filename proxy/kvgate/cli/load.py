@@ -56,7 +56,12 @@ def load(
     duration_scale: Annotated[Number, _option(_SIZES, "Multiplies arrival periods.", "1")] = None,
     pause_scale: Annotated[Number, _option(_SIZES, "Multiplies agents' pauses.", "1")] = None,
     rows: Annotated[Integer, _option(_TRACE, "Replay the first so many.", "all")] = None,
-    block_tokens: Annotated[Integer, _option(_TRACE, "Tokens to a hash id.", "512")] = None,
+    time_unit: Annotated[
+        Text, _option(_TRACE, "Of its times: s, ms, us or ns.", "the format's", "UNIT")
+    ] = None,
+    block_tokens: Annotated[
+        Integer, _option(_TRACE, "Tokens to a hash id.", "the format's")
+    ] = None,
     whole_blocks: Annotated[bool, _switch(_TRACE, "--whole-blocks", "Round prompts up.")] = False,
     max_prompt_tokens: Annotated[Integer, _option(_TRACE, "Leave longer prompts out.")] = None,
     concurrency: Annotated[

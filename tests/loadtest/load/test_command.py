@@ -1,6 +1,8 @@
 """`kvgate load` from end to end, against the simulator."""
 
+import hashlib
 import json
+import os
 import signal
 import socket
 import subprocess
@@ -100,6 +102,57 @@ def test_a_record_repeats_with_the_same_trace_only(load, start_vllm):
     assert "differs from" in load(f"repeat run.json trace.jsonl --url {url}").stderr
 
 
+def test_a_bailian_trace_is_replayed_in_seconds_and_says_so(load, start_vllm):
+    row = ROW | {"chat_id": 0, "parent_chat_id": -1, "input_length": 32}
+    write_rows("trace.jsonl", row | {"timestamp": 0.5}, row | {"timestamp": 10.2})
+    result = load(f"trace trace.jsonl --load-scale 50 --url {start_vllm().url} --out run.json")
+    for output in (result.stderr, result.stdout):
+        assert "times read as seconds: 2 requests over 0.194 s" in output
+    assert saved().requests[1].sent > 0.19
+    assert (saved().plan.workload.time_unit, saved().plan.workload.block_tokens) == ("s", 16)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "TIMESTAMP,ContextTokens,GeneratedTokens\n"
+        "2024-05-12 00:00:00+00:00,70,3\n2024-05-12 00:00:00.050000+00:00,90,4\n",
+        "Timestamp,Model,Request tokens,Response tokens\n5,GPT-4,70,3\n5.05,GPT-4,90,4\n",
+    ],
+    ids=["azure", "burstgpt"],
+)
+def test_a_csv_trace_is_replayed_and_repeats_once_saved_anew(load, start_vllm, text):
+    url = start_vllm().url
+    Path("a.csv").write_text(text)
+    Path("b.csv").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert load(f"trace a.csv --url {url} --out run.json").exit_code == 0
+    assert load(f"repeat run.json b.csv --url {url} --out again.json").exit_code == 0
+    assert lengths(saved()) == lengths(saved("again.json")) == [(70, 3), (90, 4)]
+    assert [entry.cached_tokens for entry in saved().requests] == [0, 0]
+
+
+def test_a_few_rows_of_a_huge_trace_need_only_its_beginning(load, start_vllm):
+    url = start_vllm().url
+    write_rows("trace.jsonl", *[ROW] * 30)
+    os.truncate("trace.jsonl", 2**27)  # with a hole, which takes no disk
+    assert load(f"trace trace.jsonl --rows 2 --url {url} --out run.json").exit_code == 0
+    assert saved().plan.workload.source.hashed_bytes == 2**26
+    assert load(f"repeat run.json trace.jsonl --url {url} --out again.json").exit_code == 0
+
+
+def test_a_trace_record_of_the_first_release_repeats_in_milliseconds(load, start_vllm):
+    url = start_vllm().url
+    write_rows("trace.jsonl", ROW, ROW | {"timestamp": 0.5})
+    source = {"name": "t", "sha256": hashlib.sha256(Path("trace.jsonl").read_bytes()).hexdigest()}
+    old = json.loads(Path(__file__).with_name("record_v1.json").read_text())
+    old["plan"]["workload"] = {"name": "trace", "source": source, "block_tokens": 512}
+    Path("old.json").write_text(json.dumps(old))
+    result = load(f"repeat old.json trace.jsonl --url {url} --out run.json")
+    assert "read as milliseconds: 2 requests over 0.0005 s" in result.stderr
+    write_rows("trace.jsonl", ROW)
+    assert "differs from" in load(f"repeat old.json trace.jsonl --url {url}").stderr
+
+
 def test_answers_are_checked_and_wrong_ones_are_kept(load, start_vllm):
     write_rows(
         "questions.jsonl",
@@ -154,6 +207,7 @@ def test_an_endpoint_that_is_away_is_named(load, start_vllm):
         ("light --duration-scale 1e-9", "no request arrives"),
         ("light --lengths long", "--lengths: Input should be 'auto', 'seed'"),
         ("light extra", "takes no file"),
+        ("trace bad.jsonl --time-unit days", "--time-unit: Input should be 's', 'ms'"),
         ("trace", "takes one file"),
         ("trace absent.jsonl", "absent.jsonl: No such file"),
         ("trace bad.jsonl --out bad.jsonl", "is also an input"),
