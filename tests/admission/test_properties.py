@@ -44,6 +44,7 @@ class World:
         def policy(name, **limits):
             priority, weight = self.rng.choice(list(Priority)), self.rng.uniform(0.5, 3)
             limits["max_token_gap_seconds"] = self.rng.choice([None, None, 0, 0.001, 0.2])
+            limits["min_share"] = self.rng.choice([0, 0, 0.3])
             return TenantPolicy(
                 name, priority, weight, 5, patient=self.rng.random() < 0.4, **limits
             )
@@ -85,10 +86,12 @@ class World:
             max_wait_seconds=rng.choice([None, None, 0, 1]),
             pools=rng.choice([None, None, None, frozenset("ac")]),
             exact_ids=rng.random() < 0.9,
+            member=rng.choice(["", "", "ann", str(self.num_sent)]),
+            member_weight=rng.choice([1, 1, 3]),
         )
         request.shadow = request.tenant != "capped" and rng.random() < 0.05
         try:
-            self.core.check_room(request.tenant, request.model, request.num_bytes)
+            self.core.check_room(request.tenant, request.model, request.num_bytes, request.member)
             self.core.submit(request, self.now)
             self.waiting[request] = self.now
         except Refusal as refusal:
@@ -239,3 +242,7 @@ def test_each_request_has_one_outcome_and_the_ledger_returns_to_zero(seed, monke
         assert model.waiting_tokens == 0
         assert not any(model.predicted_wait_seconds.values())
         assert not any(pool.reserved_tokens or pool.num_running for pool in model.pools)
+    for scheduler in world.core._schedulers.values():
+        assert not any(len(queue.members) for queue in scheduler.waiting.queues.values())
+        assert not scheduler.waiting.holds._readings
+        assert not scheduler.waiting.holds._front

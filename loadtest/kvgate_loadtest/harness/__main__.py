@@ -8,6 +8,7 @@ from kvgate_loadtest.harness.pace import agreement, pace
 from kvgate_loadtest.harness.scaling import scaling
 from kvgate_loadtest.harness.search import search
 from kvgate_loadtest.harness.studies import Options, ablation, fairness, harm, sizes, workloads
+from kvgate_loadtest.harness.teams import members, shares
 from kvgate_loadtest.jsonl import InputError
 
 _ALL = (
@@ -21,6 +22,8 @@ _ALL = (
     pace,
     agreement,
     fairness,
+    shares,
+    members,
     scaling,
 )
 STUDIES = {study.__name__: study for study in _ALL}

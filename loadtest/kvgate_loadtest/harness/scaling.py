@@ -31,6 +31,7 @@ class Load:
     num_idle_tenants: int = 0  # that sent one request, long ago
     num_held_tenants: int = 0  # that wait at their own `max_concurrent`
     num_replicas: int = 1
+    num_members: int = 1  # of each tenant, that take turns at random
 
 
 def _add_other_tenants(core: Admission, load: Load, rng: random.Random) -> None:
@@ -67,7 +68,9 @@ def _cycles(load: Load) -> Iterator[None]:
         while num_queued < load.num_waiting:
             document = random.Random(rng.randrange(load.num_documents)).randbytes(3200)
             prompts = [document + rng.randbytes(800)]
-            core.submit(Request(rng.choice(names), "model", prompts, 4096, stream=True), now)
+            request = Request(rng.choice(names), "model", prompts, 4096, stream=True)
+            request.member = str(rng.randrange(load.num_members))
+            core.submit(request, now)
             num_queued += 1
         now += 0.01 / load.num_replicas  # each replica serves at the same rate
         starts = core.poll(now)
@@ -85,6 +88,7 @@ _PAIRS = {
     "5 and 5,000 tenants, all sending": (Load(), Load(num_tenants=5000)),
     "5 tenants, and 4,995 more that are idle": (Load(), Load(num_idle_tenants=4995)),
     "5 tenants, and 4,995 more at their own limit": (Load(), Load(num_held_tenants=4995)),
+    "10 and 10,000 member names": (Load(num_members=10), Load(num_members=10_000)),
     "8 and 64 replicas": (Load(num_replicas=8), Load(num_replicas=64)),
 }
 
@@ -108,13 +112,16 @@ def scaling(_: Options) -> Rows:
         yield f"CPU per request: {name}", *_compare(smaller, larger, "us")
 
     tracemalloc.start()
-    megabytes, cycles = [], _cycles(Load(100, 2**60))
+    megabytes, cycles = [], _cycles(Load(100, 2**60, num_members=2**60))
     for count in (10_000, 90_000):
         deque(itertools.islice(cycles, count), maxlen=0)
         gc.collect()
         megabytes.append(tracemalloc.get_traced_memory()[0] / 1e6)
     tracemalloc.stop()
-    yield "Memory, 10,000 and 100,000 distinct prompts", *_compare(megabytes[0], megabytes[1], "MB")
+    yield (
+        "Memory, 10,000 and 100,000 distinct prompts and member names",
+        *_compare(megabytes[0], megabytes[1], "MB"),
+    )
 
 
 def _compare(smaller: float, larger: float, unit: str) -> tuple[str, str, str]:

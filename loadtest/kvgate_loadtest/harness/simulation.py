@@ -166,7 +166,7 @@ class _Simulation:
         limit = min(conversation.turns[turn].max_tokens or room, room)
         tenant = DEFAULT_TENANT if self._setup.tenants == NO_SETTINGS else conversation.tenant
         request = Request(tenant, "model", [prompt], limit, stream=self._setup.stream)
-        request.exact_ids = self._setup.exact_ids
+        request.exact_ids, request.member = self._setup.exact_ids, conversation.user or ""
         result = Result(
             conversation.label or conversation.tenant, now, size=size, prompt_tokens=size
         )

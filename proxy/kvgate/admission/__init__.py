@@ -6,8 +6,9 @@ which is the only thing that changes that model's queue and engines.
 A request arrives as a `Request` and is tracked as a `Ticket`. It waits in its tenant's queue, then
 holds room on one engine as a `Run`, and is released once. Each decision is one `Selection`:
 
-1. Order (`queue/`). The highest class goes first, then the tenant that has had the least, then that
-   tenant's request with a cached prefix, then its oldest. `fair_share` keeps the accounts.
+1. Order (`queue/`). A tenant that is short of its guaranteed share goes first, then the highest
+   class, and in it the tenant that has had the least. Of that tenant's requests, one with a cached
+   prefix goes first, then the oldest of its least served member. `fair_share` keeps the accounts.
 2. Place (`engine/group`, `selection`). The engine with the request's prefix is tried first, then
    the least full.
 3. Check (`engine/state`). The engine needs a free sequence slot, little prefill ahead, time to

@@ -59,7 +59,7 @@ class Admission:
         self._has_interactive = any(p.priority is Priority.INTERACTIVE for p in policies.values())
         for scheduler in self._schedulers.values():
             scheduler.keeps_interactive_room = self._has_interactive
-            scheduler.waiting.configure(policies)
+            scheduler.waiting.configure(policies, self._now)
 
     def set_pool(self, model: str, pool: str, spec: PoolSpec) -> None:
         """Add an engine, or change it. With another block size its old blocks mean nothing."""
@@ -72,17 +72,17 @@ class Admission:
             self.remove_pool(pool)
             engine = scheduler.engines.by_name[pool] = EngineState(pool, spec)
             self._engines[pool] = (engine, scheduler)
-        scheduler.engines_changed()
+        scheduler.engines_changed(self._now)
 
     def remove_pool(self, pool: str) -> None:
         if entry := self._engines.pop(pool, None):
             del entry[1].engines.by_name[pool]
-            entry[1].engines_changed()
+            entry[1].engines_changed(self._now)
 
     def set_available(self, pool: str, available: bool) -> None:
         engine, scheduler = self._engines[pool]
         engine.available = available
-        scheduler.engines_changed()
+        scheduler.engines_changed(self._now)
 
     def set_share(self, pool: str, fraction: float) -> None:
         self._engines[pool][0].share = fraction
@@ -99,11 +99,13 @@ class Admission:
         is_busy = scheduler.waiting or engine.wants_readings
         return BUSY_SCRAPE_SECONDS if is_busy else CALM_SCRAPE_SECONDS
 
-    def check_room(self, tenant: str, model: str, num_bytes: int) -> None:
+    def check_room(
+        self, tenant: str, model: str, num_bytes: int, member: str = "", member_weight: float = 1.0
+    ) -> None:
         """Refuse a request that a full queue would shed, before it costs a count."""
         waiting = self._scheduler(model).waiting
         queue = waiting.queues.get(tenant)
-        if queue and waiting.would_shed(self._limits, queue, num_bytes):
+        if queue and waiting.would_shed(self._limits, queue, member, member_weight, num_bytes):
             raise refusals.queue_full(queue.profile.policy, queue.estimate.wait_seconds(self._now))
 
     def forecast_output_tokens(self, request: Request) -> int:
@@ -151,7 +153,7 @@ class Admission:
     def requeue(self, request: Request, now: float, *, busy: bool) -> None:
         """Put a started request back in front, after its replica failed or was `busy`."""
         self._scheduler(request.model).requeue(request, now, busy=busy)
-        self._release(request.tenant)
+        self._release(request.tenant, now)
 
     def finish(self, request: Request, now: float, usage: Usage | None = None) -> Usage:
         """Release whatever the request holds, and give what to charge for it.
@@ -160,7 +162,7 @@ class Admission:
         not running is charged nothing, so a second call is harmless.
         """
         charge = self._scheduler(request.model).finish(request, now, usage)
-        self._release(request.tenant)
+        self._release(request.tenant, now)
         return charge
 
     def drain(self) -> None:
@@ -173,10 +175,10 @@ class Admission:
         schedulers = self._schedulers.values()
         return [s.status(now) for s in schedulers if s.engines.by_name or s.waiting or s.running]
 
-    def _release(self, tenant: str) -> None:
+    def _release(self, tenant: str, now: float) -> None:
         """`max_concurrent` counts over all models, so an end on one frees the others' queues."""
         for scheduler in self._schedulers.values():
-            scheduler.waiting.release(tenant)
+            scheduler.waiting.release(tenant, now)
 
     def _scheduler(self, model: str) -> Scheduler:
         if model not in self._schedulers:

@@ -32,6 +32,7 @@ class TenantPolicy:
     max_kv_share: float | None = None  # of one model's capacity
     patient: bool = False  # past the standing wait, its requests are passed rather than refused
     max_token_gap_seconds: float | None = None  # None for its class's default; 0 for no promise
+    min_share: float = 0.0  # of one model's service while it waits, whatever the classes
 
     @property
     def is_protected(self) -> bool:
@@ -115,6 +116,12 @@ class Request:
     pools: frozenset[str] | None = None  # the only ones that can serve it; None for any
     exact_ids: bool = False  # its prompts are exactly what vLLM will see
     is_estimate: bool = False  # its prompts may be longer than they really are
+    member: str = ""  # who inside the tenant
+    member_weight: float = 1.0
+
+    # The core fills these in. The rest of its wait was spent behind other requests.
+    predicted_wait_seconds: float = 0.0
+    held_seconds: dict[str, float] = field(default_factory=dict)  # by `Limit`
 
     # The relay adds to this as events arrive: a call for each would cost too much.
     num_events: int = 0

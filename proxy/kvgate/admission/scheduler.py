@@ -53,9 +53,9 @@ class Scheduler:
         self._has_untried_engines = False
         self._queued_since = math.inf
 
-    def engines_changed(self) -> None:
+    def engines_changed(self, now: float) -> None:
         self.engines.refresh()
-        self.waiting.release_all()  # a share of the cache has changed with them
+        self.waiting.release_all(now)  # a share of the cache has changed with them
         if self.engines.available:
             self._outage_ends_waits_at = math.inf
 
@@ -99,9 +99,9 @@ class Scheduler:
         refused = self._end_waits_in_outage(now)
         while self.waiting and (ticket := self.waiting.most_urgent).deadline <= now:
             refused.append(self._refuse(ticket, self._timeout(ticket, now), now))
-        while queue := self.waiting.overflow(limits):
-            refusal = refusals.queue_full(queue.profile.policy, queue.estimate.wait_seconds(now))
-            refused.append(self._refuse(queue.newest, refusal, now))
+        while shed := self.waiting.overflow(limits):
+            wait = self.waiting.queues[shed.request.tenant].estimate.wait_seconds(now)
+            refused.append(self._refuse(shed, refusals.queue_full(shed.profile.policy, wait), now))
         self._plan_poll(now, at_once=bool(refused) or self._has_untried_engines)
         return [*self.take_started(), *refused]
 
@@ -151,7 +151,7 @@ class Scheduler:
         if request in self.running:
             return self._stop(request, now, usage)
         if ticket := self.waiting.tickets.get(request):
-            self._dequeue(ticket, now, served=False)
+            self._left_queue(ticket, self.waiting.drop(ticket, now), now)
         return Usage(0, 0, 0)
 
     def status(self, now: float) -> ModelStatus:
@@ -192,7 +192,8 @@ class Scheduler:
     def _check_wait(self, ticket: Ticket, queue: TenantQueue, now: float) -> None:
         policy = ticket.profile.policy
         allowed = queue.estimate.allowed_seconds(policy, ticket.deadline - now, now)
-        if allowed is not None and (wait := queue.wait_seconds(ticket, now)) > allowed:
+        wait = ticket.request.predicted_wait_seconds = queue.wait_seconds(ticket, now)
+        if allowed is not None and wait > allowed:
             self._drop_seat(ticket)
             raise refusals.wait_too_long(policy, wait, min(allowed, ticket.deadline - now))
 
@@ -224,11 +225,13 @@ class Scheduler:
         for engine, limit, until in selection.verdicts:
             engine.decided(limit, until, selection.now)
         for queue in selection.at_own_limit:
-            self.waiting.hold(queue)
+            self.waiting.hold(queue, selection.now)
 
     def _start_next(self, now: float) -> bool:
         self._has_untried_engines = False
+        self.waiting.holds.outage.set_running(not self.engines.available, now)
         if not self.engines.available:
+            self.waiting.holds.decided({}, now)
             self._limit = Limit.NO_REPLICA
             return False
         selection = self._selection(now)
@@ -236,6 +239,7 @@ class Scheduler:
         if self.engines.is_large:  # these now give way to others, which the next pass will try
             self._has_untried_engines = any(e.full_until <= now for e, *_ in selection.verdicts)
         self._apply(selection)
+        self.waiting.holds.decided(selection.held, now)
         self._limit = selection.limit if self.waiting.shares else Limit.TENANT
         if choice:
             self._start(choice, selection)
@@ -250,8 +254,7 @@ class Scheduler:
 
     def _start(self, choice: Choice, selection: Selection) -> None:
         ticket, request, engine = choice.ticket, choice.ticket.request, choice.engine
-        queue, now = self.waiting.queues[request.tenant], selection.now
-        is_list = len(request.prompts) > 1
+        now, is_list = selection.now, len(request.prompts) > 1
         match = engine.ledger.match(request, exact=True) if is_list else choice.match
         ticket.num_cached_tokens = match.cached_tokens
         if now > ticket.arrived_at:  # answers may have ended meanwhile
@@ -263,9 +266,7 @@ class Scheduler:
         self.engines.started(ticket, engine)
         self.running[request] = engine
         self._running_sequences[request.tenant] += request.num_sequences
-        queue.num_running += 1
-        self.waiting.shares.started(queue, ticket, selection.max_lead)
-        self._dequeue(ticket, now, served=True)
+        self._left_queue(ticket, self.waiting.start(ticket, now, selection.max_lead), now)
 
     def _stop(
         self, request: Request, now: float, usage: Usage | None, *, refund_prompt: bool = False
@@ -285,18 +286,16 @@ class Scheduler:
         most = usage.prompt_tokens if run.max_cached_tokens is None else run.max_cached_tokens
         return Usage(usage.prompt_tokens, output_tokens, min(cached, most))
 
-    def _dequeue(self, ticket: Ticket, now: float, *, served: bool) -> None:
+    def _left_queue(self, ticket: Ticket, neighbours: list[Ticket], now: float) -> None:
         self._drop_seat(ticket)
-        if ticket.request not in self.waiting.tickets:
-            return
-        if neighbours := self.waiting.remove(ticket, now, served=served):
+        if neighbours:
             selection = self._selection(now)
             for neighbour in neighbours:
                 selection.look_up(neighbour)
             self._apply(selection)
 
     def _refuse(self, ticket: Ticket, refusal: Refusal, now: float) -> Refuse:
-        self._dequeue(ticket, now, served=False)
+        self._left_queue(ticket, self.waiting.drop(ticket, now), now)
         return Refuse(ticket.request, refusal)
 
     def _end_waits_in_outage(self, now: float) -> list[Decision]:

@@ -1,6 +1,7 @@
 """Who is next, and where: one pass over the front of a model's queue.
 
-The order is class, then the least served tenant, then cached prefixes, then each tenant's turn.
+The order is guaranteed shares, class, the least served tenant, cached prefixes, and then the turn
+of the tenant's least served member.
 The first request that does not fit an engine blocks it for this pass, so that room gathers for it.
 
 A pass changes neither the queue nor what an engine holds. It keeps what it finds on the way, and
@@ -17,7 +18,7 @@ from kvgate.admission.conversations import Seat
 from kvgate.admission.engine.group import Engines
 from kvgate.admission.engine.prefix_tree import Match
 from kvgate.admission.engine.state import EngineState, KeptRoom
-from kvgate.admission.messages import Limit
+from kvgate.admission.messages import Limit, Request
 from kvgate.admission.queue.interactive_room import MIN_SHARE
 from kvgate.admission.queue.tenant_queue import TenantQueue
 from kvgate.admission.queue.waiting import Waiting
@@ -91,7 +92,8 @@ class Selection:
     at_own_limit: dict[TenantQueue, None] = field(default_factory=dict)
     awaiting_home: list[Ticket] = field(default_factory=list)
     awaiting_prefix: list[Ticket] = field(default_factory=list)
-    _by_floor: Ticket | None = None
+    held: dict[Request, Limit] = field(default_factory=dict)  # those that were tried in vain
+    _by_floor: TenantQueue | None = None  # while its requests are tried ahead of their class
     _blockers: dict[EngineState, Blocker] = field(default_factory=dict)
     _least_full: dict[frozenset[str] | None, list[EngineState]] = field(default_factory=dict)
 
@@ -114,7 +116,7 @@ class Selection:
         engines, home = self.preferred(ticket)
         # That ends sooner than computing the prefix again would, here or on another engine.
         if engines and engines[0].compute.awaits_prefix(ticket, matches[engines[0]].cached_tokens):
-            self.limit = Limit.PREFILL if self.limit is Limit.NOTHING else self.limit
+            self._hold(ticket, Limit.PREFILL)
             self.awaiting_prefix.append(ticket)
             return None
         if home and not aged:
@@ -129,7 +131,7 @@ class Selection:
                 limit = self.check(ticket, engine, aged=aged)
                 if limit is Limit.NOTHING:
                     return Choice(ticket, engine, matches[engine])
-                self.limit = limit if self.limit is Limit.NOTHING else self.limit
+                self._hold(ticket, limit)
                 self._blockers[engine] = self._blocker(ticket, engine, limit, aged)
         return None
 
@@ -182,6 +184,10 @@ class Selection:
         wanted = min((e.ledger.new_room(ticket, m, answer_tokens) for e, m in matches), default=0)
         return held + wanted <= policy.max_kv_share * self.engines.capacity
 
+    def _hold(self, ticket: Ticket, limit: Limit) -> None:
+        self.limit = limit if self.limit is Limit.NOTHING else self.limit
+        self.held.setdefault(ticket.request, limit)
+
     def _nearest(self, allowed: frozenset[str] | None) -> list[EngineState]:
         if allowed not in self._least_full:
             self._least_full[allowed] = self.engines.least_full(allowed, self.now)
@@ -189,9 +195,10 @@ class Selection:
 
     def _kept_room(self, ticket: Ticket, engine: EngineState, aged: bool) -> KeptRoom:
         # A floor's request goes before waiting interactive ones, so it keeps no room for them.
-        holds_them_up = ticket is self._by_floor and self.waiting.shares.has_interactive
+        by_floor = self._by_floor is not None
+        holds_them_up = by_floor and self.waiting.shares.has_interactive
         share = self.interactive_share if ticket.rank and not holds_them_up else 0.0
-        kept = KeptRoom(share, keeps_slots=share > MIN_SHARE, by_floor=ticket is self._by_floor)
+        kept = KeptRoom(share, keeps_slots=share > MIN_SHARE, by_floor=by_floor)
         found = self.look_up(ticket)
         if found.seat in engine.seats:
             # Its room was kept for it. A turn that has grown much leaves room like any newcomer.
@@ -210,17 +217,24 @@ class Selection:
 
     def _yields_to(self, queue: TenantQueue, owner: TenantQueue) -> bool:
         """Seats do not bind a higher class, nor a tenant that is owed service."""
+        if queue is self._by_floor:
+            return owner is queue
         if owner.rank != queue.rank:
             return owner.rank < queue.rank
         return self.waiting.shares.lead(owner, queue) <= self.max_lead
 
     def _candidates(self) -> Iterator[tuple[Ticket, bool]]:
         """Tickets in the order to try them, each with whether it is aged."""
+        for queue in islice(self._servable(self.waiting.shares.owed()), LOOKAHEAD_TENANTS):
+            self._by_floor, is_aged = queue, self._is_aged(queue)
+            if not is_aged:
+                yield from ((ticket, False) for ticket in self._overtakers(queue))
+            yield queue.head, is_aged
         for ranking, by_floor in self.waiting.shares.classes():
             others = self._servable(ranking)
             if not (front := list(islice(others, LOOKAHEAD_TENANTS))):
                 continue
-            self._by_floor = front[0].head if by_floor else None
+            self._by_floor = front[0] if by_floor else None
             if by_floor or self._is_aged(front[0]):
                 yield front[0].head, True
             if by_floor:

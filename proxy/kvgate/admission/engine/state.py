@@ -26,7 +26,7 @@ class KeptRoom:
     keeps_slots: bool = False  # that share applies to the sequence cap too
     seated_room: float = 0.0
     return_chances: dict[str, float] = field(default_factory=dict)  # of tenants that get seats
-    by_floor: bool = False  # its class is owed a turn, so it leaves no pace to higher ones
+    by_floor: bool = False  # its tenant or class is owed a turn, so it leaves no pace to others
 
 
 class EngineState:

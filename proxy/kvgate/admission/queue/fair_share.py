@@ -1,4 +1,6 @@
-"""What each tenant has been given, and what each class is owed. Nothing else writes these.
+"""What each class, tenant and member has been given. Every start and stop is charged here.
+
+The members' accounts are in `members`, and the tenants' guaranteed shares in `floors`.
 
 Only tenants that can be served are ranked. One that is idle, or held by its own limits, earns no
 credit: it comes back at its class's *level*, the service of the least served tenant.
@@ -8,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kvgate.admission.messages import Priority
+from kvgate.admission.queue.floors import Floors
 from kvgate.admission.queue.tenant_queue import TenantQueue
 from kvgate.admission.ranking import Ranking
 from kvgate.admission.ticket import OUTPUT_TOKEN_COST, Ticket
@@ -27,6 +30,7 @@ class _Account:
 
 class FairShare:
     def __init__(self) -> None:
+        self.floors = Floors()
         self._accounts: dict[TenantQueue, _Account] = {}
         self._classes: list[Ranking[TenantQueue]] = [Ranking() for _ in Priority]
         self._levels = [0.0] * len(Priority)
@@ -39,6 +43,10 @@ class FairShare:
     @property
     def has_interactive(self) -> bool:
         return bool(self._classes[Priority.INTERACTIVE.rank])
+
+    def owed(self) -> Iterator[TenantQueue]:
+        """The tenants that are short of their `min_share`. One that waits alone has it all."""
+        return self.floors.owed() if sum(map(len, self._classes)) > 1 else iter(())
 
     def classes(self) -> Iterator[tuple[Ranking[TenantQueue], bool]]:
         """Each class's tenants, least served first, and whether it is there by its floor."""
@@ -58,14 +66,17 @@ class FairShare:
 
     def close(self, queue: TenantQueue) -> None:
         del self._accounts[queue]
+        self.floors.close(queue)
 
     def enter(self, queue: TenantQueue) -> None:
         """The tenant has a request that can be served."""
         self._lift(queue, self._levels[queue.rank])
         if queue:
             self._classes[queue.rank].put(queue, self._service(queue))
+        self.floors.enter(queue)
 
     def leave(self, queue: TenantQueue) -> None:
+        self.floors.leave(queue)
         self._classes[self._accounts[queue].rank].discard(queue)
 
     def change_policy(self, queue: TenantQueue) -> None:
@@ -75,6 +86,7 @@ class FairShare:
             self.leave(queue)
             account.rank, account.settled = queue.rank, self._levels[queue.rank]
             self.enter(queue)
+        self.floors.enter(queue)
         self._sort(queue)
 
     def started(self, queue: TenantQueue, ticket: Ticket, max_lead: float) -> None:
@@ -85,7 +97,10 @@ class FairShare:
         self._lift(queue, self._levels[rank] - allowance)
         self._levels[rank] = max(self._levels[rank], least.settled, account.settled - allowance)
         self._charge(queue, ticket.num_uncached_tokens, ticket.num_output_tokens)
-        self._floor_credit[rank] = max(0.0, self._floor_credit[rank] - ticket.cost)
+        if not self.floors.is_owed(queue):  # else the class's floor is still due to the others
+            self._floor_credit[rank] = max(0.0, self._floor_credit[rank] - ticket.cost)
+        self.floors.started(queue, ticket.cost, max_lead)
+        queue.members.started(ticket, max_lead)
         for lower in range(rank + 1, len(Priority)):
             if queues := self._classes[lower]:  # it saves up for one request, and no more
                 saved = min(self._floor_credit[lower], queues.first.head.cost)
@@ -96,6 +111,8 @@ class FairShare:
     ) -> None:
         cost = OUTPUT_TOKEN_COST * num_output_tokens - ticket.num_uncached_tokens * refund_prompt
         self._charge(queue, cost, -ticket.num_output_tokens)
+        self.floors.charge(queue, cost - OUTPUT_TOKEN_COST * ticket.num_output_tokens)
+        queue.members.stopped(ticket, cost)
 
     def _service(self, queue: TenantQueue) -> float:
         account = self._accounts[queue]

@@ -10,6 +10,8 @@ it would have been in order of arrival.
 """
 
 from collections import OrderedDict
+from collections.abc import Callable
+from itertools import islice
 
 from kvgate.admission.queue.wait_estimate import STANDING_AIM
 from kvgate.admission.ticket import Ticket
@@ -17,6 +19,7 @@ from kvgate.admission.ticket import Ticket
 # Credit and debt are bounded by the fresh requests, or by this share of a longer queue. Else one
 # burst would pay for passing long after it.
 CREDIT_QUEUE_SHARE = 0.125
+_MAX_LOOKED_AT = 64  # fresh requests, in search of one whose member may pass
 
 
 class Patience:
@@ -42,12 +45,12 @@ class Patience:
         if ticket is self.passing:
             self.passing = None
 
-    def choose(self, oldest: Ticket, now: float) -> None:
+    def choose(self, oldest: Ticket, now: float, may_pass: Callable[[Ticket], bool]) -> None:
         """The first place in the queue is free."""
         while self.fresh and _is_late(next(iter(self.fresh)), now):
             self.fresh.popitem(last=False)
         if self.fresh and oldest not in self.fresh and self._credit >= 1:
-            self.passing = next(iter(self.fresh))
+            self.passing = next(filter(may_pass, islice(self.fresh, _MAX_LOOKED_AT)), None)
 
 
 def _is_late(ticket: Ticket, now: float) -> bool:

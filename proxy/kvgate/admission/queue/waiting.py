@@ -4,6 +4,7 @@ from collections import OrderedDict
 
 from kvgate.admission.messages import QueueLimits, Request, TenantPolicy
 from kvgate.admission.queue.fair_share import FairShare
+from kvgate.admission.queue.holds import Holds
 from kvgate.admission.queue.tenant_queue import TenantQueue
 from kvgate.admission.ranking import Ranking
 from kvgate.admission.ticket import Profile, Ticket
@@ -18,6 +19,7 @@ class Waiting:
         self.queues: dict[str, TenantQueue] = {}
         self.tickets: dict[Request, Ticket] = {}
         self.shares = FairShare()
+        self.holds = Holds()
         self._held: dict[TenantQueue, None] = {}  # by their tenants' own limits
         self._used_at: OrderedDict[str, float] = OrderedDict()  # least recent first
         self._num_bytes = 0
@@ -52,12 +54,12 @@ class Waiting:
             else:
                 self.shares.close(self.queues.pop(name))
 
-    def configure(self, policies: dict[str, TenantPolicy]) -> None:
+    def configure(self, policies: dict[str, TenantPolicy], now: float) -> None:
         for name, queue in self.queues.items():
             queue.profile.policy = policies.get(name, queue.profile.policy)
             self.shares.change_policy(queue)
             self._measure(queue)
-        self.release_all()
+        self.release_all(now)
 
     def add(self, ticket: Ticket, now: float, *, front: bool = False) -> None:
         queue = self.queues[ticket.request.tenant]
@@ -65,49 +67,71 @@ class Waiting:
         if len(queue) == 1:
             self.shares.enter(queue)
         self.tickets[ticket.request] = ticket
+        self.holds.entered(ticket.request, queue.at_own_limit, now)
         self._num_bytes += ticket.request.num_bytes
         self._by_deadline.put(ticket, ticket.deadline)
         self._measure(queue)
 
-    def remove(self, ticket: Ticket, now: float, *, served: bool) -> list[Ticket]:
-        """Gives its neighbours by prompt."""
+    def start(self, ticket: Ticket, now: float, max_lead: float) -> list[Ticket]:
+        """Charges for a request, which need not have waited. Gives its neighbours by prompt."""
+        queue, has_waited = self.queues[ticket.request.tenant], ticket.request in self.tickets
+        was_head = has_waited and ticket is queue.head  # the charge may change whose turn it is
+        queue.num_running += 1
+        self.shares.started(queue, ticket, max_lead)
+        return self._remove(ticket, now, served=True, was_head=was_head) if has_waited else []
+
+    def drop(self, ticket: Ticket, now: float) -> list[Ticket]:
+        """Takes a request out unserved. Gives its neighbours by prompt."""
+        was_head = ticket is self.queues[ticket.request.tenant].head
+        return self._remove(ticket, now, served=False, was_head=was_head)
+
+    def _remove(self, ticket: Ticket, now: float, *, served: bool, was_head: bool) -> list[Ticket]:
         queue = self.queues[ticket.request.tenant]
+        self.holds.left(ticket.request, queue.at_own_limit, now)
         del self.tickets[ticket.request]
         self._num_bytes -= ticket.request.num_bytes
         self._by_deadline.discard(ticket)
-        neighbours = queue.remove(ticket, now, served=served)
-        self.release(ticket.request.tenant)  # its next request may be smaller
+        neighbours = queue.remove(ticket, now, served=served, was_head=was_head)
+        self.release(ticket.request.tenant, now)  # its next request may be smaller
         if not queue:
             self.shares.leave(queue)
         self._measure(queue)
         return neighbours
 
-    def hold(self, queue: TenantQueue) -> None:
+    def hold(self, queue: TenantQueue, now: float) -> None:
         """Its tenant is at its own limit, so no decision looks at it until it is released."""
         self._held[queue] = None
+        queue.at_own_limit.set_running(True, now)
         self.shares.leave(queue)
 
-    def release(self, tenant: str) -> None:
+    def release(self, tenant: str, now: float) -> None:
         if (queue := self.queues.get(tenant)) in self._held:
             del self._held[queue]
+            queue.at_own_limit.set_running(False, now)
             self.shares.enter(queue)
 
-    def release_all(self) -> None:
+    def release_all(self, now: float) -> None:
         for queue in list(self._held):
-            self.release(queue.profile.policy.name)
+            self.release(queue.profile.policy.name, now)
 
-    def overflow(self, limits: QueueLimits) -> TenantQueue | None:
-        """The queue to shed from, if the whole is over its bounds."""
+    def overflow(self, limits: QueueLimits) -> Ticket | None:
+        """The request to shed, if the whole is over its bounds."""
         if len(self) > limits.max_requests:
-            return self._by_length.first
-        return self._by_bytes.first if self._num_bytes > limits.max_bytes else None
+            return self._by_length.first.to_shed(by_bytes=False)
+        is_over = self._num_bytes > limits.max_bytes
+        return self._by_bytes.first.to_shed(by_bytes=True) if is_over else None
 
-    def would_shed(self, limits: QueueLimits, queue: TenantQueue, num_bytes: int) -> bool:
-        """Whether one more request in this queue would be the one to go."""
+    def would_shed(
+        self, limits: QueueLimits, queue: TenantQueue, member: str, weight: float, num_bytes: int
+    ) -> bool:
+        """Whether one more request of this member would be the one to go."""
         if len(self) + 1 > limits.max_requests:
-            return _score(queue, len(queue) + 1) <= self._by_length.lowest_score
+            is_first = _score(queue, len(queue) + 1, len(self)) <= self._by_length.lowest_score
+            return is_first and queue.members.would_be_heaviest(member, weight, None)
         if self._num_bytes + num_bytes > limits.max_bytes:
-            return _score(queue, queue.num_bytes + num_bytes) <= self._by_bytes.lowest_score
+            score = _score(queue, queue.num_bytes + num_bytes, self._num_bytes)
+            is_first = score <= self._by_bytes.lowest_score
+            return is_first and queue.members.would_be_heaviest(member, weight, num_bytes)
         return False
 
     def _touch(self, tenant: str, now: float) -> None:
@@ -115,12 +139,17 @@ class Waiting:
         self._used_at.move_to_end(tenant)
 
     def _measure(self, queue: TenantQueue) -> None:
-        for ranking, size in (self._by_length, len(queue)), (self._by_bytes, queue.num_bytes):
+        for ranking, size, total in (
+            (self._by_length, len(queue), len(self)),
+            (self._by_bytes, queue.num_bytes, self._num_bytes),
+        ):
             if queue:
-                ranking.put(queue, _score(queue, size))
+                ranking.put(queue, _score(queue, size, total))
             else:
                 ranking.discard(queue)
 
 
-def _score(queue: TenantQueue, size: int) -> int:
-    return -(queue.rank * _CLASS_APART + size)
+def _score(queue: TenantQueue, size: int, total: int) -> int:
+    """Whatever its class, a tenant keeps its `min_share` of a full queue."""
+    is_within_floor = 0 < size <= queue.profile.policy.min_share * total
+    return -((-1 if is_within_floor else queue.rank) * _CLASS_APART + size)
