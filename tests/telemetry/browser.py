@@ -69,6 +69,7 @@ class Tab:
                 tab = cls(socket)
                 for domain in ("Runtime", "Log", "Network"):
                     await tab.call(f"{domain}.enable")
+                await tab.emulate(width=1280)
                 yield tab
             await http.get(f"{devtools}/json/close/{target['id']}")
 
@@ -100,7 +101,12 @@ class Tab:
         return await self.evaluate(f"{nodes}.map(node => {expression})")
 
     async def rows(self, selector):
-        return await self.each(f"{selector} tbody tr", "[...node.cells].map(c => c.innerText)")
+        return await self.each(
+            f"{selector} > table > tbody > tr", "[...node.cells].map(c => c.innerText)"
+        )
+
+    async def click(self, selector):
+        await self.evaluate(f"document.querySelector({json.dumps(selector)}).click()")
 
     async def shows(self, selector, text):
         """Waits until one of these elements holds the text."""

@@ -8,59 +8,25 @@ import pytest
 
 from kvgate.admission import Limit
 from kvgate.outcome import Outcome
+from kvgate.telemetry.harm import Harm
+from kvgate.telemetry.history.limits import INSIDE_VLLM, QUOTA
 from tests.support import behaviours as do
 from tests.support.gate import Gate, settings_for, words
-from tests.support.mock_vllm import MockVllm
 from tests.support.waiting import until
-from tests.telemetry.browser import CHROMIUM, Tab, chromium
 
 MARKUP = "<img src=x onerror=alert(1)></script><b>&amp;"
 
 
-@pytest.fixture(scope="module")
-def devtools():
-    if CHROMIUM is None:
-        pytest.skip("chromium is not on PATH (Debian's package: chromium)")
-    with chromium() as address:
-        yield address
-
-
-@pytest.fixture
-async def tab(devtools):
-    async with Tab.open(devtools) as tab:
-        yield tab
-        assert tab.faults == []
-
-
-@pytest.fixture
-async def stack():
-    async with AsyncExitStack() as stack:
-        yield stack
-
-
-async def start_vllm(stack, **options):
-    vllm = await MockVllm(**options).start()
-    stack.push_async_callback(vllm.kill)
-    return vllm
-
-
-async def start_gate(stack, *vllms, **settings):
-    gate = await Gate.start(stack, settings_for(*vllms, **settings))
-    await gate.all_up()
-    return gate
-
-
-async def test_it_follows_the_cache_the_tenants_and_the_refusals(tab, stack):
-    vllm = await start_vllm(stack, capacity_tokens=16000)
+async def test_it_follows_the_cache_the_queue_and_the_tenants(tab, start_vllm, start_gate):
+    vllm = await start_vllm(capacity_tokens=16000)
     team = {"api_keys": ["sk-team"], "max_concurrent": 1, "requests_per_minute": 1000}
-    gate = await start_gate(stack, vllm, tenants={"team": team})
+    gate = await start_gate(vllm, tenants={"team": team})
     await gate.chat(key="sk-wrong")
     await tab.go(gate.admin_url)
-    await tab.shows("#verdict", "Nothing limits admission.")
+    await tab.shows("#verdict .good", "Nothing limits admission.")
 
     for _ in range(2):
         await gate.chat(words(100), stream=True, key="sk-team")
-        await gate.chat(key="sk-wrong")
     vllm.behaviour, vllm.kv_usage = do.held(), 0.25
     vllm.num_running = 3  # two of them are other people's
     for _ in range(3):
@@ -68,41 +34,43 @@ async def test_it_follows_the_cache_the_tenants_and_the_refusals(tab, stack):
     await until(lambda: gate.num_waiting == 2)
     await tab.shows("#replicas", "25% observed")
     await tab.shows("#figures div", "Waiting\n2\n")
-
     await tab.shows("#verdict", "Limited by a tenant's own cap.")
+    await tab.shows("#verdict", "Waiting: team (2).")
     await tab.shows("#replicas", "10% reserved")
-    await tab.shows("#figures div", "Prefix hits\n48%")
-    assert await tab.rows("#refusals") == [["invalid_api_key\nmissing or unknown key", "2", "3"]]
+    await tab.shows("#traffic", "tenant's cap")
+    await tab.shows("#nobody", "1 refused\nmissing or unknown key")
     (row,) = await tab.rows("#tenants")
-    assert re.fullmatch(r"team standard,1,2,\d+ ms,\d+ ms,\d+%,none,48%,2,0", ",".join(row))
-    for name, fraction in (("reserved", 0.1), ("observed", 0.25)):
-        (box,) = await tab.each(f"path.{name}", "[node.getBBox().width, node.getBBox().height]")
-        assert box[0] > 0
-        assert box[1] == pytest.approx(100 * fraction, abs=1)
+    assert re.fullmatch(r"team standard,1,2,\d+ ms,2,0,0", ",".join(row))
+    tops = await tab.each("#replicas .line", "100 - node.getBBox().y")
+    assert tops == pytest.approx([10, 25], abs=1)
 
-    asked = {event["request"]["url"] for event in tab.params_of("Network.requestWillBeSent")}
-    assert asked - {"data:,"} == {f"{gate.admin_url}/", f"{gate.admin_url}/status"}
+    await tab.click("[data-tenant=team]")
+    await tab.shows(".details", "48% since the start")
+    await tab.shows(".details", "Request quota")
+    await tab.click("[data-seconds='3600']")
+    await tab.shows("#figures div", "Served\n2\nlast hour")
+    await tab.call("Page.reload")
+    await tab.shows(".details", "2 served\nin the last hour")
 
-
-async def test_it_names_a_spent_quota_and_shows_no_hits_as_zero(tab, stack):
-    tenants = {"team": {"api_keys": ["sk-team"], "requests_per_minute": 1}}
-    gate = await start_gate(stack, await start_vllm(stack), tenants=tenants)
-    await tab.go(gate.admin_url)
-    await tab.shows("#verdict", "Nothing limits admission.")
-    await gate.chat(key="sk-team")
-    await tab.shows("#verdict", "Only quotas limit admission. Spent, or nearly: team.")
-    await tab.shows("#figures div", "Prefix hits\n0%")
+    urls = (event["request"]["url"] for event in tab.params_of("Network.requestWillBeSent"))
+    asked = {re.split("[?#]", url)[0] for url in urls}
+    assert asked - {"data:,"} == {f"{gate.admin_url}/", f"{gate.admin_url}/history"}
 
 
-async def test_names_stay_text(tab, stack):
-    vllm = await start_vllm(stack, names=(f"model{MARKUP}",))
+async def test_names_stay_text(tab, start_vllm, start_gate):
+    vllm = await start_vllm(names=(f"model{MARKUP}",))
     upstream = {"url": vllm.url, "name": f"replica{MARKUP}"}
-    gate = await start_gate(stack, upstream, tenants={f"tenant{MARKUP}": {"api_keys": ["sk-a"]}})
+    gate = await start_gate(upstream, tenants={f"tenant{MARKUP}": {"api_keys": ["sk-a"]}})
+    await gate.chat(key="sk-a")
     await tab.go(gate.admin_url)
     await tab.shows("#tenants", f"tenant{MARKUP}")
+    await tab.shows("#verdict", f"tenant{MARKUP}")
     await tab.shows("#replicas", f"replica{MARKUP}")
+    await tab.shows("#events", f"replica{MARKUP}")
     await tab.shows("#replicas", f"model{MARKUP}")
     await tab.shows("#models", f"model{MARKUP}")
+    await tab.click("[data-tenant]")
+    await tab.shows(".details", "no such model")
     assert await tab.each("img, b") == []
 
     # The policy would hold even if the page's code slipped.
@@ -114,49 +82,63 @@ async def test_names_stay_text(tab, stack):
     tab.events.clear()
 
 
-async def test_it_says_when_no_replica_is_up_and_when_the_proxy_is_gone_or_back(tab, stack):
-    vllm = await start_vllm(stack)
+async def test_it_says_when_no_replica_is_up_and_when_the_proxy_is_gone_or_back(
+    tab, start_vllm, start_gate
+):
+    vllm = await start_vllm()
     await vllm.kill()
     async with AsyncExitStack() as first:
         gate = await Gate.start(first, settings_for(vllm))
         await gate.chat()
         await tab.go(gate.admin_url)
         await tab.shows("#verdict", f"Not ready: {vllm.name}")
+        await tab.shows("#verdict", "default: 1 of 1 request failed: no replica was up.")
         assert await tab.each(".state") == ["down"]
-        assert len(await tab.rows("#refusals")) == 1
 
     await tab.shows("#verdict", "kvgate does not answer.")
     assert await tab.each("main", "node.className") == ["stale"]
 
-    await start_gate(stack, await vllm.start(), admin={"port": gate.proxy.admin_port})
+    await start_gate(await vllm.start(), admin={"port": gate.proxy.admin_port})
     await tab.shows("#verdict", "Nothing limits admission.")
     assert await tab.each("main", "node.className") == [""]
-    assert not re.search(r"-\d|NaN", *await tab.each("#figures")), "the counters began again"
+    assert not re.search(r" -\d|NaN|undefined|null", *await tab.each("main"))
 
 
-async def test_a_crowd_fits_a_phone_in_light_and_dark_and_can_be_filtered(tab, stack):
+async def test_a_crowd_fits_a_phone_in_light_and_dark_and_can_be_filtered(
+    tab, start_vllm, start_gate
+):
     tenants = {f"team-{n}-" + "x" * 60: {"api_keys": [f"sk-{n}"]} for n in range(200)}
-    vllms = [await start_vllm(stack, num_engines=2), await start_vllm(stack, names=("y" * 90,))]
-    gate = await start_gate(stack, *vllms, tenants=tenants)
-    await gate.chat(key="sk-150")
+    vllms = [await start_vllm(num_engines=2), await start_vllm(names=("y" * 90,))]
+    gate = await start_gate(*vllms, tenants=tenants)
+    await gate.chat(key="sk-140")
+    await gate.chat(key="sk-150", max_tokens=5000)
+    await tab.emulate(width=390)
     await tab.go(gate.admin_url)
-    await tab.shows("#tenants tbody tr:first-child", "team-150-")
-    assert len(await tab.rows("#tenants")) == 200
-    assert len(await tab.each(".chart")) == 3
+    await tab.shows("#tenants", "150 more.")
+    await tab.click("[data-tenant]")
+    await tab.shows(".details", "context_length_exceeded")
+    names = await tab.each("[data-tenant]")
+    assert [name[:8] for name in names[:3]] == ["team-150", "team-140", "team-0-x"]
+    assert len(await tab.each("#replicas .chart")) == 3
 
     backgrounds = set()
-    for scheme in ("light", "dark"):
-        await tab.emulate(width=360, scheme=scheme)
+    for width, scheme in ((390, "light"), (360, "dark")):
+        await tab.emulate(width=width, scheme=scheme)
         assert await tab.each("html", "node.scrollWidth - node.clientWidth") == [0]
+        # Its name, its reason and its count of refusals are on the screen together.
+        first = "#tenants tbody tr:first-child :is(button, .reason, td .bad)"
+        boxes = await tab.each(first, "node.getBoundingClientRect().toJSON()")
+        assert [0 <= box["left"] < box["right"] <= width for box in boxes] == [True] * 3
         backgrounds.update(await tab.each("body", "getComputedStyle(node).backgroundColor"))
     assert len(backgrounds) == 2
 
     await tab.each("#filter", "node.focus()")
-    await tab.call("Input.insertText", text="TEAM-42-")
-    assert [row[0][:8] for row in await tab.rows("#tenants")] == ["team-42-"]
+    await tab.call("Input.insertText", text="TEAM-99-")
+    await tab.shows("#tenants", "team-99-")
+    assert len(await tab.rows("#tenants")) == 1
 
 
-def test_it_has_words_for_every_limit_and_refusal():
+def test_it_has_words_for_every_limit_and_outcome():
     script = files("kvgate.telemetry.page").joinpath("words.js").read_text(encoding="utf-8")
     explained = set(re.findall(r"^  (\w+): ", script, re.MULTILINE))
-    assert explained == {*Limit, *Outcome} - {Outcome.OK, Outcome.CLIENT_CLOSED}
+    assert explained >= {*Limit, INSIDE_VLLM, QUOTA, *Outcome, *Harm}

@@ -91,7 +91,11 @@ class Admission:
         self._engines[pool][0].forget_cache()
 
     def observe(self, pool: str, reading: Reading, now: float) -> None:
-        self._engines[pool][0].observe(reading, now)
+        engine, scheduler = self._engines[pool]
+        # These two compare the reading with the engine's last one, so they go first.
+        scheduler.demand.observe(engine, reading, now)
+        scheduler.trial.observe(engine, reading, now)
+        engine.observe(reading, now)
 
     def scrape_interval_seconds(self, pool: str) -> float:
         """A scrape costs vLLM some milliseconds, so it is frequent only when it matters."""
@@ -106,6 +110,7 @@ class Admission:
         waiting = self._scheduler(model).waiting
         queue = waiting.queues.get(tenant)
         if queue and waiting.would_shed(self._limits, queue, member, member_weight, num_bytes):
+            self._scheduler(model).demand.turned_away(queue.profile.policy.priority)
             raise refusals.queue_full(queue.profile.policy, queue.estimate.wait_seconds(self._now))
 
     def forecast_output_tokens(self, request: Request) -> int:
@@ -139,6 +144,7 @@ class Admission:
                 decisions += scheduler.feed(now)
             if scheduler.feeding:
                 soonest = min(soonest, scheduler.next_feed_at(now))
+            scheduler.demand.note_queue(now, is_held=bool(scheduler.waiting.shares))
         self.next_poll_at = soonest if soonest < math.inf else None
         return decisions
 

@@ -87,6 +87,7 @@ class Reading:
     prefix_hits_total: float | None = None  # tokens
     first_tokens_total: float | None = None
     gap_seconds_total: float | None = None  # between each sequence's outputs, summed over all
+    late_first_tokens_total: float | None = None  # those that took over 5 s
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,6 +117,7 @@ class Request:
     pools: frozenset[str] | None = None  # the only ones that can serve it; None for any
     exact_ids: bool = False  # its prompts are exactly what vLLM will see
     is_estimate: bool = False  # its prompts may be longer than they really are
+    is_retry: bool = False  # its client says that it has sent it before
     member: str = ""  # who inside the tenant
     member_weight: float = 1.0
 
@@ -220,3 +222,7 @@ class ModelStatus:
     predicted_wait_seconds: dict[Priority, float]
     pools: list[PoolStatus]
     tenants: list[TenantStatus]  # those with requests
+    demand_engines: dict[Priority, float]  # the work offered lately, refused work included
+    # Since a shadow trial began: prompt tokens that repeated a recent prompt, and vLLM's hits.
+    repeated_tokens: int
+    found_tokens: int

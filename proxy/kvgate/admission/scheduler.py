@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import count
 
 from kvgate.admission import refusals
+from kvgate.admission.engine.demand import Demand
 from kvgate.admission.engine.group import Engines
 from kvgate.admission.engine.state import PROGRESS_SECONDS, EngineState
 from kvgate.admission.messages import (
@@ -25,7 +26,7 @@ from kvgate.admission.queue.interactive_room import InteractiveRoom
 from kvgate.admission.queue.tenant_queue import TenantQueue
 from kvgate.admission.queue.waiting import Waiting
 from kvgate.admission.selection import Choice, Selection
-from kvgate.admission.shadow import judge
+from kvgate.admission.shadow import Trial
 from kvgate.admission.ticket import Ticket
 from kvgate.outcome import Refusal
 
@@ -40,6 +41,8 @@ class Scheduler:
         self.name = name
         self.engines = Engines()
         self.waiting = Waiting()
+        self.demand = Demand(self.engines)
+        self.trial = Trial(self.demand)
         self.running: dict[Request, EngineState] = {}  # a removed engine lives on here until empty
         self.started: dict[Request, Start] = {}  # and not yet reported
         self.feeding: dict[EngineState, None] = {}  # those with a prompt that goes in slices
@@ -74,6 +77,8 @@ class Scheduler:
             if seat := engine.seats.resume(match.nodes, policy.name, sizes[0], now):
                 ticket.seat = found.seat = seat
                 break
+        self.demand.arrived(ticket, len(queue) + queue.num_running)
+        self.trial.arrived(ticket)
         if queue and not request.shadow:
             self._check_wait(ticket, queue, now)
         if policy.priority is Priority.INTERACTIVE:
@@ -83,7 +88,7 @@ class Scheduler:
         if not queue:
             self.waiting.shares.enter(queue)
         if request.shadow and found.matches:
-            choice, wait, refusal = judge(ticket, selection)
+            choice, wait, refusal = self.trial.judge(ticket, selection)
             self._start_unqueued(choice, selection)
             start = self.started[request]
             self.started[request] = replace(start, would_wait_seconds=wait, would_refuse=refusal)
@@ -169,6 +174,9 @@ class Scheduler:
             },
             pools=[engine.status(now) for engine in self.engines.by_name.values()],
             tenants=[TenantStatus(name, len(q), q.num_running) for name, q in active.items()],
+            demand_engines=self.demand.in_engines(now),
+            repeated_tokens=self.trial.reuse.repeated_tokens,
+            found_tokens=round(self.trial.reuse.found_tokens),
         )
 
     def _room(self, num_tokens: int, request: Request) -> float:
@@ -259,6 +267,7 @@ class Scheduler:
         ticket.num_cached_tokens = match.cached_tokens
         if now > ticket.arrived_at:  # answers may have ended meanwhile
             ticket.num_output_tokens = ticket.profile.forecast_output_tokens(request)
+        self.demand.starting(ticket, engine, now)
         if engine.start(ticket, now, is_backlogged=self._is_backlogged(now)).is_sliced:
             self.feeding[engine] = None
         else:
@@ -273,6 +282,7 @@ class Scheduler:
     ) -> Usage:
         engine, queue = self.running.pop(request), self.waiting.queues[request.tenant]
         self.started.pop(request, None)
+        self.demand.stopping(request, engine, now, served=usage is not None)
         run = engine.ledger.runs[request]
         ticket, output_tokens = run.ticket, engine.stop(run, now, usage)
         queue.num_running -= 1

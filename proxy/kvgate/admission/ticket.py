@@ -43,6 +43,7 @@ class Ticket:
     awaits_home_since: float | None = None  # its home is the one engine with its prefix
     has_awaited_prefix: bool = False  # while another request was computing it
     prefix_hashes: list[int] | None = None  # computed only for a large fleet
+    is_over_cap: bool = False  # it arrived beyond its tenant's `max_concurrent`
 
     @property
     def rank(self) -> int:

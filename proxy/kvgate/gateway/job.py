@@ -126,6 +126,7 @@ def make_job(
         pools=_pools(demand, target),
         exact_ids=counted.exact and not is_merged,
         is_estimate=is_merged or not counted.exact,
+        is_retry=exchange.http.headers.get("x-stainless-retry-count", "0") != "0",
     )
     exchange.num_sequences, exchange.may_be_silent = request.num_sequences, demand.hides_tokens
     exchange.hold(request.num_bytes)

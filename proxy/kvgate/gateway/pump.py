@@ -51,10 +51,13 @@ class Pump:
         exchange, reader = self._exchange, self._reader
         if not reader.num_events:
             return
+        now, record = monotonic(), exchange.record
         if not self._num_events:
-            exchange.record.first_token_ms = exchange.elapsed_ms()
+            record.first_token_ms = exchange.elapsed_ms()
+        elif (gap_ms := (now - exchange.since) * 1000) > (record.longest_gap_ms or 0):
+            record.longest_gap_ms = None if exchange.may_be_silent else round(gap_ms, 1)
         self._num_events = reader.num_events
-        self._engine.progress_at = exchange.since = monotonic()
+        self._engine.progress_at = exchange.since = now
         if exchange.booking is not None:
             exchange.booking.advance(reader.progress)
 

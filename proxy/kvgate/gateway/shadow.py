@@ -5,7 +5,7 @@ import logging
 
 from aiohttp import web
 
-from kvgate.admission import Priority, Start
+from kvgate.admission import Priority, Start, Usage
 from kvgate.api import Api, Body, Demand, Piece, StreamReader
 from kvgate.api.codec import load_body
 from kvgate.fleet.booking import Booking, Bookings
@@ -47,20 +47,21 @@ class Shadow:
         replicas, body = self._route(exchange, name, fields, raw)
         if not replicas:
             raise unavailable(self._fleet)
-        ended, headers = asyncio.Event(), incoming.shadow_headers(exchange)
+        headers = incoming.shadow_headers(exchange)
         if api is None:
             incoming.keep_query(exchange)
             if exchange.record.route is None:
                 exchange.record.would_refuse = Outcome.ROUTE_NOT_FOUND
             return await self._forwarder.at_once(exchange, replicas, body, headers, None)
-        judgement = self._judge(exchange, api, tenant, raw, least_busy(replicas), ended)
-        exchange.judgement = asyncio.create_task(judgement)
+        ended = asyncio.Queue[int]()  # gets the number of events, if a stream ran to its end
         # As if the client had asked for usage, so that the reader hides nothing.
         reader = StreamReader(Demand(api, Body({}), len(raw), stream=True, wants_usage=True))
+        judgement = self._judge(exchange, api, tenant, raw, least_busy(replicas), ended)
+        exchange.judgement = asyncio.create_task(judgement)
         try:
             return await self._forwarder.at_once(exchange, replicas, body, headers, reader)
         finally:
-            ended.set()
+            ended.put_nowait(reader.progress if reader.done else 0)
 
     def _route(
         self, exchange: Exchange, name: str | None, fields: Body | None, raw: bytes
@@ -83,7 +84,7 @@ class Shadow:
         tenant: Tenant,
         raw: bytes,
         replica: Replica,
-        ended: asyncio.Event,
+        ended: asyncio.Queue[int],
     ) -> None:
         try:
             await asyncio.sleep(0)  # let the request leave first
@@ -102,7 +103,7 @@ class Shadow:
         except Exception:
             log.exception("Judging request %r failed.", exchange.record.request_id)
 
-    async def _book(self, exchange: Exchange, job: Job, ended: asyncio.Event) -> None:
+    async def _book(self, exchange: Exchange, job: Job, ended: asyncio.Queue[int]) -> None:
         """Hold the request's quota and room for as long as it really runs."""
         booking = Booking(self._bookings, job.request, job.tenant, exchange.caller.deadline)
         with exchange.holding(booking):
@@ -112,8 +113,13 @@ class Shadow:
             exchange.record.would_wait_ms = round(start.would_wait_seconds * 1000, 1)
             if start.would_refuse:
                 exchange.record.would_refuse = start.would_refuse.outcome
-            await ended.wait()
-        job.verify(exchange.usage, self._metrics)
+            num_events, reported = await ended.get(), exchange.usage
+            # With no usage the core would take it for broken off, and never learn answers' lengths.
+            is_whole = exchange.record.outcome is Outcome.OK and not job.request.hides_tokens
+            if reported is None and num_events and is_whole:
+                exchange.usage = Usage(job.request.num_prompt_tokens, num_events)
+        exchange.record.usage_estimated |= exchange.usage is not reported
+        job.verify(reported, self._metrics)
 
 
 def _skim(raw: bytes) -> tuple[str | None, bool, Body | None]:

@@ -1,22 +1,29 @@
 """The admin port: probes, metrics and the status page."""
 
-from collections.abc import Callable
+import asyncio
+import contextlib
+from collections.abc import Callable, Iterator
+from itertools import islice
+from time import monotonic
 
 from aiohttp import web
 
-from kvgate.gateway.replies import retry_headers
+from kvgate.gateway.replies import JSON, retry_headers
 from kvgate.server.connections import Handler
+from kvgate.server.reports import Reports
 from kvgate.telemetry import Metrics
+from kvgate.telemetry.history import STEP_SECONDS
 from kvgate.telemetry.page import status_page
-from kvgate.telemetry.status import Status
 
 MAX_CONNECTIONS = 32
+# Of a page that grows with the tenants, before streams get the event loop again.
+METRICS_PER_TURN = 100
+TENANTS_PER_TURN = 25
+_SPANS = {str(seconds): seconds for seconds in STEP_SECONDS}
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
-def admin_handler(
-    status: Callable[[], Status], metrics: Metrics, problem: Callable[[], str | None]
-) -> Handler:
+def admin_handler(reports: Reports, metrics: Metrics, problem: Callable[[], str | None]) -> Handler:
     page = status_page()
 
     async def handle(request: web.BaseRequest, _: int) -> web.StreamResponse:
@@ -30,13 +37,38 @@ def admin_handler(
             case "/ready":
                 return probe_reply(problem())
             case "/metrics":
-                headers = {"Content-Type": _METRICS_TYPE}
-                return web.Response(body=await metrics.render(), headers=headers)
+                pieces = map(str.encode, metrics.pieces())
+                return await _in_turns(request, _METRICS_TYPE, pieces, METRICS_PER_TURN)
             case "/status":
-                return web.Response(body=status().to_json(), content_type="application/json")
+                return await _in_turns(request, JSON, reports.status(), TENANTS_PER_TURN)
+            case "/history":
+                return _history(request, reports)
         return web.Response(status=404, text="No such page.\n")
 
     return handle
+
+
+def _history(request: web.BaseRequest, reports: Reports) -> web.Response:
+    query = request.query
+    if (span := _SPANS.get(query.get("seconds", "3600"))) is None:
+        return web.Response(status=400, text=f"`seconds` must be {' or '.join(_SPANS)}.\n")
+    find = query.get("find", "").strip().casefold()
+    body = reports.overview(monotonic(), span, find, query.get("tenant", ""))
+    return web.Response(body=body, content_type=JSON)
+
+
+async def _in_turns(
+    request: web.BaseRequest, content_type: str, pieces: Iterator[bytes], per_turn: int
+) -> web.StreamResponse:
+    """Sent as it is made, at the reader's pace: with 5,000 tenants a page has tens of megabytes."""
+    response = web.StreamResponse(headers={"Content-Type": content_type})
+    with contextlib.suppress(ConnectionError):
+        await response.prepare(request)
+        while request.method == "GET" and (batch := list(islice(pieces, per_turn))):
+            if data := b"".join(batch):
+                await response.write(data)
+            await asyncio.sleep(0)
+    return response
 
 
 def probe_reply(problem: str | None) -> web.Response:

@@ -23,7 +23,8 @@ from kvgate.gateway.watchdog import Watchdog
 from kvgate.server import admin
 from kvgate.server.connections import Connections
 from kvgate.server.listener import connections_allowed, listen, open_port
-from kvgate.server.views import model_views, tenant_views, upstream_views
+from kvgate.server.reports import Reports
+from kvgate.server.views import model_views, quota_waits, tenant_views, upstream_views
 from kvgate.settings import Settings, SettingsError
 from kvgate.settings.model import Admin, Listen
 from kvgate.telemetry import Metrics, RequestLog
@@ -69,6 +70,7 @@ class Proxy:
             self._request_log,
         )
         self._watchdog = Watchdog(self._gateway.exchanges)
+        self.reports = Reports(self.metrics, self._quotas, lambda: self._gateway.config.tenants)
 
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as stack:
@@ -79,12 +81,13 @@ class Proxy:
                 stack.push_async_callback(self._store.close)
             stack.push_async_callback(self._stop_work)
             self.port = await self._listen(stack, self._port, self._started_with.listen)
-            pages = admin.admin_handler(self.status, self.metrics, lambda: self.problem)
+            pages = admin.admin_handler(self.reports, self.metrics, lambda: self.problem)
             admin_port = open_port(pages, admin.MAX_CONNECTIONS)
             self.admin_port = await self._listen(stack, admin_port, self._started_with.admin)
             self._stack = stack.pop_all()
         self.spawn(self.fleet.run())
         self.spawn(self._watchdog.run())
+        self.spawn(self.reports.run())
         if self._store:
             self.spawn(renew_leases(self._store, self.fleet, self._bookings))
         return self
@@ -144,6 +147,7 @@ class Proxy:
         now = monotonic()
         models = self._bookings.admission.status(now)
         tenants = self._gateway.config.tenants.values() if with_tenants else []
+        waits = quota_waits(self._gateway.exchanges, self._bookings)
         return Status(
             ready=self.problem is None,
             problem=self.problem,
@@ -157,7 +161,8 @@ class Proxy:
             totals=self.metrics.totals(),
             models=model_views(self.fleet, models),
             upstreams=upstream_views(self.fleet, models, now),
-            tenants=tenant_views(tenants, models, self._quotas, self.metrics),
+            tenants=list(tenant_views(tenants, models, waits, self._quotas, self.metrics)),
+            quota_waits=waits,
         )
 
     async def _listen(self, stack: AsyncExitStack, port: Connections, at: Listen | Admin) -> int:

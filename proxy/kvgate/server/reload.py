@@ -45,13 +45,13 @@ class Reloader:
             self._proxy.reconfigure(await asyncio.to_thread(self._load))
         except SettingsError as error:
             log.error("Keeping the old settings. %s", error)
-            self._proxy.metrics.reloads.labels("refused").inc()
+            self._proxy.metrics.reload_refused()
         except Exception:
             log.exception("Keeping the old settings, since reading the new ones failed.")
-            self._proxy.metrics.reloads.labels("refused").inc()
+            self._proxy.metrics.reload_refused()
         else:
             log.info("Reloaded the settings.")
-            self._proxy.metrics.reloads.labels("applied").inc()
+            self._proxy.metrics.reloaded([])
             self._secret_files = self._proxy.settings.secret_files
             # A file that has changed since it was loaded still differs from what was tried.
             now = await asyncio.to_thread(self._read)

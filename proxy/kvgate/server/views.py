@@ -1,15 +1,18 @@
 """Gathers the parts of the status snapshot from the fleet, the core and the quotas."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from kvgate.admission import ModelStatus, PoolStatus, Reading
+from kvgate.admission.engine.correction import STALE_SECONDS
+from kvgate.fleet.booking import Bookings
 from kvgate.fleet.replicas import Fleet
+from kvgate.gateway.exchange import Exchange
 from kvgate.settings import Tenant
 from kvgate.telemetry import Metrics
-from kvgate.telemetry.status import EngineView, ModelView, TenantView, UpstreamView
+from kvgate.telemetry.status import EngineView, ModelView, QuotaWait, TenantView, UpstreamView
 from kvgate.tenancy import Quotas
-from kvgate.upstream import Engine
+from kvgate.upstream import Engine, Replica
 
 
 def model_views(fleet: Fleet, models: list[ModelStatus]) -> list[ModelView]:
@@ -17,6 +20,9 @@ def model_views(fleet: Fleet, models: list[ModelStatus]) -> list[ModelView]:
     for model in models:
         base, counter = fleet.catalog.bases.get(model.name), fleet.counters.get(model.name)
         names = {n: t for n, t in fleet.catalog.targets.items() if t.model == model.name}
+        num_engines = sum(pool.available for pool in model.pools)
+        num_replicas = sum(replica.up for replica in base.replicas) if base else 0
+        ratios = {p: n / num_engines for p, n in model.demand_engines.items() if num_engines}
         views.append(
             ModelView(
                 name=model.name,
@@ -25,6 +31,8 @@ def model_views(fleet: Fleet, models: list[ModelStatus]) -> list[ModelView]:
                 aliases=[n for n, t in names.items() if t is base and n != model.name],
                 adapters=[n for n, t in names.items() if t is not base],
                 admission=model,
+                demand_ratio=sum(ratios.values()) if ratios else None,
+                demand_replicas={p: ratio * num_replicas for p, ratio in ratios.items()},
             )
         )
     return views
@@ -41,29 +49,52 @@ def upstream_views(fleet: Fleet, models: list[ModelStatus], now: float) -> list[
             version=facts.version if facts else None,
             capacity_source=facts.capacity(settings.kv_cache_tokens).source if facts else None,
             scrape_age_seconds=now - replica.scraped_at,
-            engines=[_engine_view(e, pools[e.pool]) for e in replica.engines if e.pool in pools],
+            engines=[
+                _engine_view(replica, engine, pools[engine.pool], now)
+                for engine in replica.engines
+                if engine.pool in pools
+            ],
         )
         for replica, settings in fleet.replicas.items()
     ]
 
 
-def _engine_view(engine: Engine, pool: PoolStatus) -> EngineView:
-    reading = engine.reading or Reading()
+def _engine_view(replica: Replica, engine: Engine, pool: PoolStatus, now: float) -> EngineView:
+    is_fresh = replica.up and now - replica.scraped_at <= STALE_SECONDS
+    reading = engine.reading if engine.reading and is_fresh else Reading()
     return EngineView(
-        engine.rank, pool, reading.num_running, reading.num_waiting, reading.preemptions_total
+        rank=engine.rank,
+        pool=pool,
+        vllm_running=reading.num_running,
+        vllm_waiting=reading.num_waiting,
+        vllm_preemptions=reading.preemptions_total,
+        vllm_late_first_tokens=reading.late_first_tokens_total,
     )
 
 
+def quota_waits(exchanges: Iterable[Exchange], bookings: Bookings) -> list[QuotaWait]:
+    """A booking that the core has not been told of is still waiting for its quota."""
+    requests = (exchange.booking.request for exchange in exchanges if exchange.booking)
+    counts = Counter((r.tenant, r.model) for r in requests if r not in bookings.listeners)
+    return [QuotaWait(tenant, model, count) for (tenant, model), count in counts.items()]
+
+
 def tenant_views(
-    tenants: Iterable[Tenant], models: list[ModelStatus], quotas: Quotas, metrics: Metrics
-) -> list[TenantView]:
+    tenants: Iterable[Tenant],
+    models: list[ModelStatus],
+    waits: list[QuotaWait],
+    quotas: Quotas,
+    metrics: Metrics,
+) -> Iterator[TenantView]:
     num_waiting: Counter[str] = Counter()
     num_running: Counter[str] = Counter()
     for lane in (lane for model in models for lane in model.tenants):
         num_waiting[lane.name] += lane.num_waiting
         num_running[lane.name] += lane.num_running
-    return [
-        TenantView(
+    for wait in waits:
+        num_waiting[wait.tenant] += wait.num_waiting
+    for tenant in tenants:
+        yield TenantView(
             name=tenant.name,
             priority=tenant.priority,
             mode=tenant.mode,
@@ -72,5 +103,3 @@ def tenant_views(
             quota=quotas.status(tenant),
             totals=metrics.totals(tenant.name),
         )
-        for tenant in tenants
-    ]

@@ -15,7 +15,9 @@ class Gauges(Collector):
     def collect(self) -> Iterator[Metric]:
         status = self._status
         yield from _queues(status)
+        yield from _demand(status)
         yield from _caches(status)
+        yield from _engines(status)
         yield from _pace(status)
         yield from _upstreams(status)
         yield from _process(status)
@@ -25,12 +27,43 @@ def _gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
     return GaugeMetricFamily(f"kvgate_{name}", text, labels=labels)
 
 
+def _counter(name: str, text: str, *labels: str) -> CounterMetricFamily:
+    return CounterMetricFamily(f"kvgate_{name}", text, labels=labels)
+
+
 def _queues(status: Status) -> list[Metric]:
     wait = _gauge("predicted_wait_seconds", "Wait predicted for a newcomer.", "model", "priority")
     for model in status.models:
         for priority, seconds in model.admission.predicted_wait_seconds.items():
             wait.add_metric([model.name, priority.value], seconds)
     return [wait]
+
+
+def _demand(status: Status) -> list[Metric]:
+    ratio = _gauge("demand_ratio", "Work offered over the capacity that is up.", "model")
+    replicas = _gauge("demand_replicas", "Replicas that the work would fill.", "model", "priority")
+    reuse = _counter("shadow_prefix_tokens", "Prompt tokens, in a trial.", "model", "kind")
+    for model in status.models:
+        if model.demand_ratio is not None:
+            ratio.add_metric([model.name], model.demand_ratio)
+        for priority, number in model.demand_replicas.items():
+            replicas.add_metric([model.name, priority.value], number)
+        reuse.add_metric([model.name, "repeated"], model.admission.repeated_tokens)
+        reuse.add_metric([model.name, "found"], model.admission.found_tokens)
+    return [ratio, replicas, reuse]
+
+
+def _engines(status: Status) -> list[Metric]:
+    labels = ("upstream", "engine")
+    preemptions = _counter("upstream_preemptions", "As vLLM counts them.", *labels)
+    late = _counter("upstream_late_first_tokens", "Over 5 s, as vLLM times them.", *labels)
+    for upstream in status.upstreams:
+        for engine in upstream.engines:
+            totals = (preemptions, engine.vllm_preemptions), (late, engine.vllm_late_first_tokens)
+            for family, total in totals:
+                if total is not None:
+                    family.add_metric([upstream.name, str(engine.rank)], total)
+    return [preemptions, late]
 
 
 def _caches(status: Status) -> list[Metric]:

@@ -1,9 +1,8 @@
 """Counters and histograms, fed with one record for each request."""
 
-import asyncio
 from collections import Counter as Tally
-from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from time import monotonic
 
 from prometheus_client import (
     CollectorRegistry,
@@ -14,21 +13,24 @@ from prometheus_client import (
 )
 
 from kvgate.outcome import Outcome
+from kvgate.settings import Tenant
 from kvgate.telemetry.gauges import Gauges
+from kvgate.telemetry.harm import harms_of
+from kvgate.telemetry.history import History
+from kvgate.telemetry.history.events import Tone
 from kvgate.telemetry.record import Record
 from kvgate.telemetry.series import Series, queues_text, series_text
 from kvgate.telemetry.status import Status, Totals
 
-PIECES_PER_TURN = 200  # of the page, before streams get the event loop again
-
 
 class Metrics:
     def __init__(
-        self, snapshot: Callable[[], Status], tenants: Callable[[], Iterable[str]]
+        self, snapshot: Callable[[], Status], tenants: Callable[[], Mapping[str, Tenant]]
     ) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
-        self._snapshot, self._tenants = snapshot, tenants
+        self.snapshot, self._tenants = snapshot, tenants
+        self.history = History(monotonic())
         self._series: dict[tuple[str, str], Series] = {}
         self._series_of_tenant: dict[str, list[Series]] = {}
         self._all = Series("", "")
@@ -68,6 +70,19 @@ class Metrics:
         if record.shadow:
             decision = record.would_refuse or ("wait" if record.would_wait_ms else "start")
             series.decisions[decision] += 1
+        harms = harms_of(record, self._tenants().get(labels[0]))
+        for harm in harms:
+            series.harms[harm] += 1
+        self.history.add(record, harms, monotonic())
+
+    def reloaded(self, changes: Sequence[str]) -> None:
+        self.reloads.labels("applied").inc()
+        self.history.events.note(monotonic(), Tone.PLAIN, "The settings were reloaded.", changes)
+
+    def reload_refused(self) -> None:
+        self.reloads.labels("refused").inc()
+        details = ["The old ones stay, and the log has the cause."]
+        self.history.events.note(monotonic(), Tone.WARN, "New settings were refused.", details)
 
     def totals(self, tenant: str | None = None) -> Totals:
         chosen = [self._all] if tenant is None else self._series_of_tenant.get(tenant, [])
@@ -79,19 +94,12 @@ class Metrics:
             wait_p95_seconds=waits[len(waits) * 95 // 100] if waits else None,
         )
 
-    async def render(self) -> bytes:
-        pieces, chunks = self.pieces(), []
-        while batch := list(islice(pieces, PIECES_PER_TURN)):
-            chunks.append("".join(batch).encode())
-            await asyncio.sleep(0)
-        return b"".join(chunks)
-
     def pieces(self) -> Iterator[str]:
         """The page, in parts that each take little time."""
-        status = self._snapshot()
+        status = self.snapshot()
         yield generate_latest(self.registry).decode()
         yield generate_latest(Gauges(status)).decode()
-        yield from queues_text(self._tenants(), [model.admission for model in status.models])
+        yield from queues_text(self._tenants(), status)
         yield from series_text(list(self._series.values()))
 
     def _new_series(self, tenant: str, model: str) -> Series:

@@ -32,6 +32,7 @@ class Record:
     queue_ms: float | None = None
     first_token_ms: float | None = None
     token_gap_ms: float | None = None  # the mean, of a stream that ran to its end
+    longest_gap_ms: float | None = None  # between a stream's events, by vLLM's doing
     duration_ms: float = 0.0
     shadow: bool = False
     would_refuse: Outcome | None = None

@@ -8,9 +8,9 @@ from bisect import bisect_left
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
-from itertools import accumulate
+from itertools import accumulate, chain
 
-from kvgate.admission.messages import ModelStatus
+from kvgate.telemetry.status import Status
 
 _RECENT_WAITS = 256
 _WAIT_BUCKETS = (0.005, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 3, 5, 10, 20, 60, 180, 600)
@@ -51,6 +51,7 @@ class Series:
         self.outcomes: Counter[str] = Counter()
         self.tokens: Counter[str] = Counter()
         self.decisions: Counter[str] = Counter()
+        self.harms: Counter[str] = Counter()
         self.queue_wait = Histogram(_WAIT_BUCKETS)
         self.first_token = Histogram(_WAIT_BUCKETS)
         self.token_gap = Histogram(_GAP_BUCKETS)
@@ -61,6 +62,7 @@ class Series:
 # The third label's values are our own words, which need no escapes.
 _COUNTERS: list[tuple[str, str, str, Callable[[Series], Counter[str]]]] = [
     ("requests", "Requests that ended.", "outcome", lambda s: s.outcomes),
+    ("requests_harmed", "Requests that suffered, unrefused.", "harm", lambda s: s.harms),
     ("tokens", "Tokens served.", "kind", lambda s: s.tokens),
     ("shadow_decisions", "What enforcing would have done.", "decision", lambda s: s.decisions),
 ]
@@ -94,16 +96,24 @@ def series_text(all_series: list[Series]) -> Iterator[str]:
             yield histogram_of(series).text(f"kvgate_{name}", series.labels)
 
 
-def queues_text(tenants: Iterable[str], models: list[ModelStatus]) -> Iterator[str]:
+def queues_text(tenants: Iterable[str], status: Status) -> Iterator[str]:
     """Every tenant has a value, so that an empty queue reads as 0 and not as missing."""
     tenants = list(tenants)
-    for state, text in ("waiting", "Requests in the queue."), ("running", "Requests inside vLLM."):
-        yield _header(f"requests_{state}", text, "gauge")
-        for model in models:
-            counts = dict.fromkeys(tenants, 0)
-            counts |= {each.name: getattr(each, f"num_{state}") for each in model.tenants}
-            for tenant, count in counts.items():
-                yield f"kvgate_requests_{state}{{{_labels(tenant, model.name)}}} {count}.0\n"
+    for_quota = {(each.model, each.tenant): each.num_waiting for each in status.quota_waits}
+    waiting, running = Counter(for_quota), Counter[tuple[str, str]]()
+    for model in status.models:
+        for each in model.admission.tenants:
+            waiting[model.name, each.name] += each.num_waiting
+            running[model.name, each.name] = each.num_running
+    for name, text, counts, zeros in (
+        ("requests_waiting", "Requests that wait for room or for quota.", waiting, tenants),
+        ("requests_waiting_for_quota", "Of those, the ones that wait for quota.", for_quota, []),
+        ("requests_running", "Requests inside vLLM.", running, tenants),
+    ):
+        yield _header(name, text, "gauge")
+        every = ((model.name, tenant) for model in status.models for tenant in zeros)
+        for key in chain(counts, (key for key in every if key not in counts)):
+            yield f"kvgate_{name}{{{_labels(key[1], key[0])}}} {counts.get(key, 0)}.0\n"
 
 
 def _header(name: str, text: str, kind: str) -> str:

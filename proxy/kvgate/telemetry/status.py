@@ -1,10 +1,10 @@
 """A snapshot of the proxy. /status is its JSON, and the gauges are read from it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import orjson
 
-from kvgate.admission.messages import ModelStatus, PoolStatus
+from kvgate.admission.messages import ModelStatus, PoolStatus, Priority
 from kvgate.tenancy import QuotaStatus
 
 
@@ -12,9 +12,11 @@ from kvgate.tenancy import QuotaStatus
 class EngineView:
     rank: int
     pool: PoolStatus
+    # vLLM's own figures. None once they are stale.
     vllm_running: int | None
     vllm_waiting: int | None
     vllm_preemptions: float | None
+    vllm_late_first_tokens: float | None
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,9 @@ class ModelView:
     aliases: list[str]
     adapters: list[str]
     admission: ModelStatus
+    # The work offered lately, over what the replicas that are up can do. None with none up.
+    demand_ratio: float | None
+    demand_replicas: dict[Priority, float]
 
 
 @dataclass(frozen=True)
@@ -62,10 +67,19 @@ class TenantView:
     name: str
     priority: str
     mode: str
-    num_waiting: int
+    num_waiting: int  # for room or for quota
     num_running: int
     quota: QuotaStatus
     totals: Totals
+
+
+@dataclass(frozen=True)
+class QuotaWait:
+    """Requests that are counted, and wait for quota before they can join their model's queue."""
+
+    tenant: str
+    model: str
+    num_waiting: int
 
 
 @dataclass(frozen=True)
@@ -83,6 +97,8 @@ class Status:
     models: list[ModelView]
     upstreams: list[UpstreamView]
     tenants: list[TenantView]
+    quota_waits: list[QuotaWait] = field(default_factory=list)
 
-    def to_json(self) -> bytes:
-        return orjson.dumps(self, option=orjson.OPT_NON_STR_KEYS)
+
+def to_json(value: object) -> bytes:
+    return orjson.dumps(value, option=orjson.OPT_NON_STR_KEYS)

@@ -16,7 +16,7 @@ _WANTED = re.compile(
     rb"\n(process_start_time_seconds|vllm:(?:(?:kv|gpu)_cache_usage_perc|cache_config_info"
     rb"|num_requests_(?:running|waiting|waiting_by_reason)|engine_sleep_state"
     rb"|(?:num_preemptions|generation_tokens|prompt_tokens|prefix_cache_hits)_total"
-    rb"|time_to_first_token_seconds_count"
+    rb"|time_to_first_token_seconds_(?:count|bucket(?=\{.*le=.5\.0.[,}]))"
     rb"|(?:inter_token_latency|time_per_output_token)_seconds_sum))"
     rb"(\{.*\})?[ \t]+(\S+)"
 )
@@ -82,6 +82,8 @@ def _reading(series: dict[bytes, float], round_trip_seconds: float) -> Reading:
     usage = first(b"kv_cache_usage_perc", b"gpu_cache_usage_perc")
     running, waiting = first(b"num_requests_running"), first(b"num_requests_waiting")
     deferred = first(b"num_requests_waiting_by_reason")
+    firsts = first(b"time_to_first_token_seconds_count")
+    timely = first(b"time_to_first_token_seconds_bucket")  # the one of 5 s
     return Reading(
         kv_usage=None if usage is None else min(usage, 1.0),
         num_running=None if running is None else int(running),
@@ -92,7 +94,8 @@ def _reading(series: dict[bytes, float], round_trip_seconds: float) -> Reading:
         round_trip_seconds=round_trip_seconds,
         num_deferred=None if deferred is None else int(deferred),
         prefix_hits_total=first(b"prefix_cache_hits_total"),
-        first_tokens_total=first(b"time_to_first_token_seconds_count"),
+        first_tokens_total=firsts,
+        late_first_tokens_total=None if firsts is None or timely is None else firsts - timely,
         gap_seconds_total=first(
             b"inter_token_latency_seconds_sum", b"time_per_output_token_seconds_sum"
         ),

@@ -177,7 +177,8 @@ class EngineState:
         self._changed(now)
 
     def status(self, now: float) -> PoolStatus:
-        usage = self.cache.correction.reading.kv_usage if self.capacity else None
+        is_known = self.capacity and self.available and self.cache.correction.fresh(now)
+        usage = self.cache.correction.reading.kv_usage if is_known else None
         pace = self.compute.pace
         return PoolStatus(
             name=self.name,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from importlib.resources import files
 from string import Template
 
-_SCRIPTS = ("dom.js", "timeline.js", "words.js", "replicas.js", "traffic.js", "main.js")
+_SCRIPTS = ("dom", "words", "banner", "chart", "traffic", "replicas", "tenants", "trial", "main")
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Page:
 
 
 def status_page() -> Page:
-    style, script = _read("page.css"), "\n".join(map(_read, _SCRIPTS))
+    style, script = _read("page.css"), "\n".join(_read(f"{name}.js") for name in _SCRIPTS)
     policy = (
         "default-src 'none'",
         f"script-src {_hash(script)}",

@@ -7,7 +7,7 @@ function el(tag, attributes, ...children) {
     ? document.createElementNS("http://www.w3.org/2000/svg", tag)
     : document.createElement(tag);
   for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
-  node.append(...children.flat().filter(Boolean));
+  node.append(...children.flat(Infinity).filter(Boolean));
   return node;
 }
 
@@ -30,12 +30,20 @@ function show(id, ...children) {
   patchChildren(document.getElementById(id), [...el("div", {}, ...children).childNodes]);
 }
 
+const row = (name, ...cells) =>
+  el("tr", {}, el("th", { scope: "row" }, name), cells.map((cell) => el("td", {}, cell)));
+
 // `columns` maps each heading to its explanation.
 function table(columns, rows) {
   const headings = Object.entries(columns).map(([text, title]) => el("th", { scope: "col", title }, text));
-  const row = ([name, ...cells]) =>
-    el("tr", {}, el("th", { scope: "row" }, name), cells.map((cell) => el("td", {}, cell)));
-  return el("table", {}, el("thead", {}, el("tr", {}, headings)), el("tbody", {}, rows.map(row)));
+  return el("table", {}, el("thead", {}, el("tr", {}, headings)), el("tbody", {}, rows));
 }
+
+// Pairs of a name and its value.
+const facts = (pairs) =>
+  el("dl", { class: "facts" }, pairs.filter(Boolean).map(([name, value]) => [el("dt", {}, name), el("dd", {}, value)]));
+
+// Keeps a name in a right-to-left script from reordering the words around it.
+const named = (name) => el("bdi", {}, name);
 
 const empty = (text) => el("p", { class: "empty" }, text);

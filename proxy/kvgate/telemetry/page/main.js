@@ -1,80 +1,78 @@
-// Asks for /status once a second, and shows it. The other scripts are joined in front of this one.
+// Asks for /history once a second, and shows it. The other scripts are joined in front of this one.
 
 const POLL_MS = 1000;
 const PATIENCE_MS = 5000;
-const MAX_NAMES = 5;
 const NOTABLE_LAG_SECONDS = 0.25;
+const SPANS = [300, 3600];
 
 const main = document.querySelector("main");
-const timeline = new Timeline();
+const filter = document.getElementById("filter");
+// The span and the opened tenant are kept in the address, so that they outlive a reload.
+const choices = new URLSearchParams(location.hash.slice(1));
 let latest = null;
+let timer = null;
+let numAsked = 0;
 
-const verdict = (tone, title, text) => el("p", { class: tone }, el("strong", {}, title), " ", text);
-
-// Quotas refuse and delay requests before the queue, so the core does not report them as a limit.
-function quotaVerdict(tenants) {
-  const names = tenants
-    .filter(({ mode, quota }) => mode !== "shadow" && Math.max(quota.requests_used, quota.tokens_used) >= NEARLY_SPENT)
-    .map((tenant) => tenant.name);
-  if (!names.length) return null;
-  const who = names.length > MAX_NAMES ? `${names.length} tenants` : names.join(", ");
-  return verdict("warn", "Only quotas limit admission.", `Spent, or nearly: ${who}.`);
-}
-
-// One line, or one for each model that is held back.
-function verdicts({ ready, problem, models, tenants }) {
-  if (!ready) return [verdict("bad", "Not ready:", problem)];
-  const limitOf = ({ admission }) => (admission.pools.some((pool) => pool.available) ? admission.limit : "no_replica");
-  const limited = models.filter((model) => limitOf(model) !== "nothing");
-  if (!limited.length) return [quotaVerdict(tenants) ?? verdict(...LIMITS.nothing)];
-  return limited.map((model) => {
-    const [tone, title, text] = LIMITS[limitOf(model)];
-    return verdict(tone, models.length > 1 ? `${model.name}: ${title}` : title, text);
-  });
-}
-
-function showProcess({ uptime_seconds, event_loop_lag_seconds: lag, store_up, num_log_lines_dropped: dropped }) {
+function showProcess({ uptime_seconds, event_loop_lag_seconds: lag, num_log_lines_dropped: dropped }) {
   const troubles = joined(
-    store_up === false && "the shared store is down",
     lag >= NOTABLE_LAG_SECONDS && `the event loop lagged by ${duration(lag)}`,
     dropped > 0 && `${count(dropped)} log lines dropped`,
   );
   show("process", `up ${duration(uptime_seconds)}`, troubles && [" · ", el("span", { class: "warn" }, troubles)]);
 }
 
-function showStatus(status) {
-  const recent = timeline.recent();
-  show("verdict", verdicts(status));
-  showProcess(status);
-  showFigures(status, recent);
-  showReplicas(status, timeline);
-  showRefusals(status, recent);
-  showTenants(status);
-  showModels(status);
+function showView(view) {
+  const button = (span) => el("button", { "data-seconds": span, "aria-pressed": span === view.span_seconds }, `Last ${spanName(span)}`);
+  show("spans", SPANS.map(button));
+  for (const part of [showBanner, showFigures, showTrial, showTraffic, showReplicas, showTenants, showEvents]) part(view);
+  showProcess(view.status);
+  showModels(view.status);
   main.hidden = false;
 }
 
 function showAbsence() {
-  const since = latest ? `These figures are from ${latest.at.toLocaleTimeString()}. ` : "";
+  const since = latest ? `These figures are from ${clock(latest, latest.now, "medium")}. ` : "";
   show("verdict", verdict("bad", "kvgate does not answer.", `${since}The page keeps trying.`));
   show("process");
 }
 
-async function fetchStatus() {
+// Until someone chooses: the hour, unless the proxy had only just started when the page opened.
+function wantedSpan() {
+  const chosen = Number(choices.get("seconds"));
+  if (SPANS.includes(chosen)) return chosen;
+  return latest?.span_seconds ?? SPANS.at(-1);
+}
+
+async function fetchView(seconds) {
+  const opened = choices.get("tenant");
+  const query = new URLSearchParams({ seconds, find: filter.value, tenant: opened ?? "" });
   // A relative address, so that the page also works under a reverse proxy's path prefix.
-  const reply = await fetch("status", { cache: "no-store", signal: AbortSignal.timeout(PATIENCE_MS) });
-  return reply.ok ? reply.json() : null;
+  const reply = await fetch(`history?${query}`, { cache: "no-store", signal: AbortSignal.timeout(PATIENCE_MS) });
+  if (!reply.ok) return null;
+  const view = { ...(await reply.json()), opened, receivedAt: Date.now() };
+  const isYoung = !latest && !choices.has("seconds") && view.status.uptime_seconds < SPANS[0];
+  return isYoung && seconds !== SPANS[0] ? fetchView(SPANS[0]) : view;
 }
 
 async function poll() {
-  const status = await fetchStatus().catch(() => null);
-  setTimeout(poll, POLL_MS);
-  main.classList.toggle("stale", !status);
-  if (!status) return showAbsence();
-  latest = { status, at: new Date() };
-  timeline.add(status, latest.at / 1000);
-  showStatus(status);
+  clearTimeout(timer);
+  const number = ++numAsked;
+  const view = await fetchView(wantedSpan()).catch(() => null);
+  if (number !== numAsked) return; // a choice was made meanwhile, and asked again
+  timer = setTimeout(poll, POLL_MS);
+  main.classList.toggle("stale", !view);
+  if (!view) return showAbsence();
+  showView((latest = view));
 }
 
-document.getElementById("filter").addEventListener("input", () => showTenants(latest.status));
+document.addEventListener("click", ({ target }) => {
+  const { seconds, tenant } = target.closest("button")?.dataset ?? {};
+  if (seconds) choices.set("seconds", seconds);
+  else if (tenant == null) return;
+  else if (tenant === choices.get("tenant")) choices.delete("tenant");
+  else choices.set("tenant", tenant);
+  history.replaceState(null, "", `#${choices}`);
+  poll();
+});
+filter.addEventListener("input", poll);
 poll();

@@ -1,88 +1,84 @@
-// Who sends what, and what becomes of it.
+// The figures and charts of all traffic together.
 
-const FEW_TENANTS = 12;
-const NEARLY_SPENT = 0.9;
-const TENANT_COLUMNS = {
-  Tenant: "With its priority",
-  Running: "Requests inside vLLM",
-  Waiting: "Requests in the queue",
-  "Wait p50": "The median wait of its latest requests",
-  "Wait p95": "The 95th percentile wait of its latest requests",
-  "Request quota": "The share of requests_per_minute in use",
-  "Token quota": "The share of tokens_per_minute in use",
-  "Prefix hits": "The share of prompt tokens found in the cache, since the start",
-  Served: "Requests answered since the start",
-  Refused: "Requests refused or failed since the start",
+const GROUP_COLOURS = { served: "blue", "given up": "amber", refused: "red", failed: "purple" };
+const LIMIT_COLOURS = {
+  kv_cache: "orange",
+  prefill: "purple",
+  pace: "teal",
+  sequences: "blue",
+  conversations: "green",
+  tenant: "pink",
+  no_replica: "red",
+  inside_vllm: "amber",
+  quota: "grey",
 };
 
-const refusals = (outcomes) => Object.entries(outcomes).filter(([outcome]) => outcome in REASONS);
-const numRefused = (outcomes) => sum(refusals(outcomes).map(([, number]) => number));
-const hitRate = ({ prompt_cached = 0, prompt_uncached = 0 }) => prompt_cached / (prompt_cached + prompt_uncached);
-const tally = (number, tone = "") => el("span", { class: number ? tone : "zero" }, count(number ?? 0));
-
-function showFigures({ models, totals }, recent) {
-  const queues = models.map((model) => model.admission);
-  const total = (key) => sum(queues.flatMap((queue) => queue.tenants.map((tenant) => tenant[key])));
-  const wait = Math.max(0, ...queues.flatMap((queue) => Object.values(queue.predicted_wait_seconds)));
-  const rate = (number = 0) => (recent.seconds ? `${short(+(number / recent.seconds).toFixed(1))}/s` : UNKNOWN);
+function showFigures(view) {
+  const { levels, status } = view;
+  const ended = (...groups) => sum(shownPoints(view).map((point) => inGroups(point.ended, ...groups)));
+  const wait = Math.max(0, ...status.models.flatMap(({ admission }) => Object.values(admission.predicted_wait_seconds)));
+  const waits = joined(
+    levels.for_quota && `${count(levels.for_quota)} for quota`,
+    wait && `up to ${duration(wait)} predicted`,
+    levels.in_vllm && `${count(levels.in_vllm)} more inside vLLM`,
+  );
   const figure = (name, value, note) => el("div", {}, el("dt", {}, name), el("dd", {}, value, el("small", {}, note)));
+  const span = `last ${spanName(view.span_seconds)}`;
   show(
     "figures",
-    figure("Running", count(total("num_running")), "requests in vLLM"),
-    figure("Waiting", count(total("num_waiting")), wait ? `up to ${duration(wait)} predicted` : "no wait predicted"),
-    figure("Served", rate(recent.outcomes.ok), `${short(totals.outcomes.ok ?? 0)} since the start`),
-    figure("Refused or failed", rate(numRefused(recent.outcomes)), `${short(numRefused(totals.outcomes))} since the start`),
-    figure("Prefix hits", percent(hitRate(recent.tokens)), `${percent(hitRate(totals.tokens))} since the start`),
+    figure("Running", count(levels.running), "requests in vLLM"),
+    figure("Waiting", count(levels.for_room + levels.for_quota), waits || "no wait predicted"),
+    figure("Demand", percent(levels.demand), "of the capacity"),
+    figure("Served", count(ended("served")), span),
+    figure("Refused", count(ended("refused", "failed")), `or failed, ${span}`),
+    figure("Given up", count(ended("given up")), span),
   );
 }
 
-function showRefusals({ totals }, recent) {
-  const rows = refusals(totals.outcomes)
-    .sort(([, a], [, b]) => b - a)
-    .map(([outcome, number]) => [
-      [outcome, el("small", {}, REASONS[outcome])],
-      tally(recent.outcomes[outcome], "bad"),
-      count(number),
-    ]);
-  const columns = {
-    Reason: "The outcome, as in the x-kvgate-outcome header",
-    [`Last ${Math.round(recent.seconds)} s`]: "While this page was open",
-    Total: "Since the start",
-  };
-  show("refusals", rows.length ? table(columns, rows) : empty("None since the start."));
-}
-
-function quotaMeter(fraction) {
-  if (fraction == null) return el("span", { class: "zero" }, "none");
-  const tone = fraction >= 1 ? "bad" : fraction >= NEARLY_SPENT ? "warn" : "";
-  const bar = el("rect", { width: percent(Math.min(Math.max(fraction, 0), 1)), height: "100%" });
-  return [percent(fraction), el("svg", { class: `meter ${tone}`, "aria-hidden": true }, bar)];
-}
-
-function tenantRow({ name, priority, mode, num_running, num_waiting, quota, totals }) {
-  return [
-    [el("bdi", {}, name), " ", el("small", {}, joined(priority, mode === "shadow" && mode))],
-    tally(num_running),
-    tally(num_waiting, "warn"),
-    duration(totals.wait_p50_seconds),
-    duration(totals.wait_p95_seconds),
-    quotaMeter(quota.requests_used),
-    quotaMeter(quota.tokens_used),
-    percent(hitRate(totals.tokens)),
-    tally(totals.outcomes.ok),
-    tally(numRefused(totals.outcomes), "bad"),
+function showTraffic(view) {
+  const present = (series) => series.filter(([, , valueOf]) => peak(view, valueOf) > 0);
+  const card = (title, options, note) =>
+    el(
+      "article",
+      { class: "card" },
+      el("div", { class: "heading" }, el("h2", {}, title), legend([...(options.bars ?? []), ...(options.lines ?? [])])),
+      chart(view, title, options),
+      note,
+    );
+  const quantiles = (key) => [
+    ["median", "blue", (point) => point[key][0]],
+    ["p95", "orange", (point) => point[key][1]],
   ];
+  const ended = Object.entries(GROUP_COLOURS).map(([group, colour]) => [
+    group,
+    colour,
+    (point) => inGroups(point.ended, group) / view.step_seconds,
+  ]);
+  const queues = [
+    ["for room", "blue", (point) => point.for_room],
+    ["for quota", "grey", (point) => point.for_quota],
+    ["inside vLLM", "amber", (point) => point.in_vllm],
+  ];
+  const strip = present(
+    Object.entries(LIMIT_COLOURS).map(([limit, colour]) => [LIMITS[limit][0], colour, (point) => point.limits[limit]]),
+  );
+  const demand = [
+    ["capacity", "grey", (point) => (point.demand == null ? null : 1)],
+    ["offered", "blue", (point) => point.demand],
+  ];
+  const limits = strip.length > 0 && el("div", { class: "note" }, el("small", {}, "Limited by"), legend(strip));
+  show(
+    "traffic",
+    card("Requests a second", { bars: present(ended), least: 1, format: short }),
+    card("Waiting", { bars: present(queues), strip, least: 10, format: short }, limits),
+    card("Demand", { lines: demand, least: 2, format: percent }),
+    card("First token", { lines: quantiles("first_token"), least: 0.2, format: duration }),
+    card("Gap between tokens", { lines: quantiles("token_gap"), least: 0.02, format: duration }),
+  );
 }
 
-// A few tenants keep the order of the settings, so that rows hold still. Of many, the busiest lead.
-function showTenants({ tenants }) {
-  const filter = document.getElementById("filter");
-  filter.hidden = tenants.length <= FEW_TENANTS;
-  if (!filter.hidden) {
-    const numEnded = (tenant) => sum(Object.values(tenant.totals.outcomes));
-    tenants = tenants
-      .filter((tenant) => tenant.name.toLowerCase().includes(filter.value.trim().toLowerCase()))
-      .sort((a, b) => b.num_waiting - a.num_waiting || b.num_running - a.num_running || numEnded(b) - numEnded(a));
-  }
-  show("tenants", tenants.length ? table(TENANT_COLUMNS, tenants.map(tenantRow)) : empty("No tenant has such a name."));
+function showEvents(view) {
+  const item = ({ at, tone, text, details }) =>
+    el("li", { class: tone }, el("time", {}, clock(view, at, "medium")), el("p", {}, text, details.map((line) => el("small", {}, line))));
+  show("events", view.events.map(item));
 }

@@ -1,0 +1,203 @@
+"""The work that one model is offered, in engines: the signal for an autoscaler.
+
+    demand = the capacity that our requests use + the work that arrived and did not begin
+
+The first part is measured. The second is what was refused, given up, or added to a queue, ours or
+vLLM's. It is counted in prices. The prices of the work that was done, against the time that it
+used, say what a price is worth, so the cost model only has to compare requests with each other.
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from kvgate.admission.engine.group import Engines
+from kvgate.admission.engine.price import Price, Size
+from kvgate.admission.engine.state import EngineState
+from kvgate.admission.engine.utilisation import Utilisation
+from kvgate.admission.messages import Priority, Reading, Request
+from kvgate.admission.ticket import Ticket
+
+TICK_SECONDS = 1.0
+WINDOW_SECONDS = 30.0
+SCALE_MEMORY_SECONDS = 30.0
+PRIOR_SECONDS = 1.0  # the prices are believed as if they had proved right for this long
+# Prices move as the cost model learns. The latest few requests show by how much.
+NUM_SAMPLES = 32
+# vLLM is overrun when the work abandoned in it is this share of the work that it gets done.
+OVERRUN_SHARE = 0.5
+
+
+def _by_rank() -> list[float]:
+    return [0.0] * len(Priority)
+
+
+@dataclass(slots=True)
+class _Tick:
+    began_at: float
+    used_seconds: float = 0.0
+    others_seconds: float = 0.0
+    # Prices.
+    unserved: list[float] = field(default_factory=_by_rank)  # what arrived, less what began
+    done: list[float] = field(default_factory=_by_rank)
+    abandoned: float = 0.0  # inside vLLM, by clients that had seen no output
+
+
+class Demand:
+    def __init__(self, engines: Engines) -> None:
+        self.on_begun: Callable[[Ticket], None] = lambda _: None
+        self.engines = engines
+        self._meters: dict[EngineState, Utilisation] = {}
+        self._ticks = deque([_Tick(-math.inf)])
+        self._unbegun: dict[Request, tuple[Ticket, EngineState]] = {}
+        self._samples: deque[Size] = deque(maxlen=NUM_SAMPLES)
+        self._priced: list[Size] = []  # the samples at the last tick, and their price then
+        self._priced_seconds = 0.0
+        self._done = _by_rank()  # prices, and the time used for them; both fade
+        self._used_seconds = 0.0
+        self._held_seconds = 0.0
+        self._is_held = False
+        self._now = 0.0
+
+    @property
+    def scale(self) -> float:
+        """The seconds of price that an engine gets through in one second."""
+        return (sum(self._done) + PRIOR_SECONDS) / (self._used_seconds + PRIOR_SECONDS)
+
+    def price(self, size: Size) -> Price:
+        """Replicas of one model are much alike, so any of them can say."""
+        engine = next(iter(self.engines.available or self.engines.by_name.values()), None)
+        if engine is None:
+            return Price()
+        meter = self._meters.get(engine)
+        return size.price(engine, meter.max_num_seqs if meter else math.inf)
+
+    def our_share(self, engine: EngineState) -> float:
+        return meter.our_share if (meter := self._meters.get(engine)) else 1.0
+
+    def arrived(self, ticket: Ticket, num_ahead: int) -> None:
+        """`num_ahead` are its tenant's requests that wait or run."""
+        self._advance(ticket.arrived_at)
+        if num_ahead >= (ticket.profile.policy.max_concurrent or math.inf):
+            ticket.is_over_cap = True  # more engines would not start it sooner
+        elif not ticket.request.is_retry:  # else its first attempt was counted
+            self._samples.append(size := Size.of(ticket))
+            self._ticks[-1].unserved[ticket.rank] += self.price(size).seconds
+
+    def turned_away(self, priority: Priority) -> None:
+        """A full queue has refused a request before its size was known."""
+        self._ticks[-1].unserved[priority.rank] += self._priced_seconds / max(1, len(self._priced))
+
+    def starting(self, ticket: Ticket, engine: EngineState, now: float) -> None:
+        self._meter(engine, now).count_time(now)
+        self._unbegun[ticket.request] = ticket, engine
+
+    def stopping(self, request: Request, engine: EngineState, now: float, *, served: bool) -> None:
+        self._meter(engine, now).count_time(now)
+        run, tick = engine.ledger.runs[request], self._ticks[-1]
+        ticket, price = run.ticket, self.price(Size.of(run.ticket))
+        if self._unbegun.pop(request, None):
+            if not (served or _has_begun(ticket, engine)):
+                tick.abandoned += price.seconds
+                return
+            self._begin(ticket, price)
+        answer, missing = price.decode + price.weights, 0.0
+        # A reader may have had enough of a stream. Of a plain answer it has had nothing.
+        if not (served or request.stream or ticket.is_over_cap) and price.num_steps:
+            missing = answer * max(0.0, 1 - run.generated_tokens / price.num_steps)
+        tick.done[ticket.rank] += answer / 2 - missing
+        tick.unserved[ticket.rank] += missing
+        tick.abandoned += missing
+
+    def observe(self, engine: EngineState, reading: Reading, now: float) -> None:
+        self._advance(now)
+        self._take(engine, reading, now)
+
+    def note_queue(self, now: float, *, is_held: bool) -> None:
+        """Call after each event. `is_held` if a request waits for the engines."""
+        self._advance(now)
+        self._is_held = is_held
+
+    def in_engines(self, now: float) -> dict[Priority, float]:
+        """The mean over the window."""
+        self._advance(now)
+        used, done = sum(tick.used_seconds for tick in self._ticks), sum(self._done)
+        demand = {}
+        for priority in Priority:
+            share = self._done[priority.rank] / done if done else 0.0
+            unserved = max(0.0, sum(tick.unserved[priority.rank] for tick in self._ticks))
+            demand[priority] = (used * share + unserved / self.scale) / WINDOW_SECONDS
+        return demand
+
+    def free_engines(self, now: float) -> float:
+        """What other people's traffic leaves."""
+        seconds = max(now - self._ticks[0].began_at, TICK_SECONDS)
+        others = sum(tick.others_seconds for tick in self._ticks) / seconds
+        return max(len(self.engines.available) - others, 0.1)
+
+    def _meter(self, engine: EngineState, now: float) -> Utilisation:
+        if engine not in self._meters:
+            self._meters[engine] = Utilisation(engine, now, self._held_seconds)
+        return self._meters[engine]
+
+    def _take(self, engine: EngineState, reading: Reading, now: float) -> None:
+        used = self._meter(engine, now).take(reading, now, self._held_seconds)
+        if engine.available:
+            self._ticks[-1].used_seconds += used.ours
+            self._ticks[-1].others_seconds += used.others
+
+    def _begin(self, ticket: Ticket, price: Price) -> None:
+        """Its answer's work counts as done half now, and half at its end."""
+        self._ticks[-1].done[ticket.rank] += (price.prefill + price.seconds) / 2
+        if not ticket.is_over_cap:
+            self._ticks[-1].unserved[ticket.rank] -= price.seconds
+        self.on_begun(ticket)
+
+    def _advance(self, now: float) -> None:
+        if self._is_held:
+            self._held_seconds += now - self._now
+        self._now = now
+        if (seconds := now - self._ticks[-1].began_at) < TICK_SECONDS:
+            return
+        self._follow_prices()
+        for request in [r for r, entry in self._unbegun.items() if _has_begun(*entry)]:
+            ticket, _ = self._unbegun.pop(request)
+            self._begin(ticket, self.price(Size.of(ticket)))
+        engines = self.engines.by_name
+        self._meters = {e: meter for e, meter in self._meters.items() if engines.get(e.name) is e}
+        for engine in self._meters:
+            if not engine.cache.correction.fresh(now):
+                self._take(engine, Reading(), now)
+        self._learn(self._ticks[-1], math.exp(-seconds / SCALE_MEMORY_SECONDS))
+        self._ticks.append(_Tick(now))
+        while self._ticks[0].began_at < now - WINDOW_SECONDS:
+            self._ticks.popleft()
+
+    def _follow_prices(self) -> None:
+        """Bring the sums of old prices to today's."""
+        before, after = self._priced_seconds, self._total_seconds(self._priced)
+        self._priced = list(self._samples)
+        self._priced_seconds = self._total_seconds(self._priced)
+        if before and after:
+            for prices in self._done, *(tick.unserved for tick in list(self._ticks)[:-1]):
+                prices[:] = (price * after / before for price in prices)
+
+    def _total_seconds(self, sizes: list[Size]) -> float:
+        return sum(self.price(size).seconds for size in sizes)
+
+    def _learn(self, tick: _Tick, kept: float) -> None:
+        done = max(0.0, sum(tick.done))
+        if tick.abandoned > OVERRUN_SHARE * done:
+            # It spends its time on prompts whose clients are about to leave. That says nothing of
+            # what it can do, and those requests are counted as unserved already.
+            tick.used_seconds = min(tick.used_seconds, done / self.scale)
+        elif tick.used_seconds or any(tick.done):  # what was learned outlasts a pause
+            self._used_seconds = kept * self._used_seconds + tick.used_seconds
+            pairs = zip(self._done, tick.done, strict=True)
+            self._done = [max(0.0, kept * old + new) for old, new in pairs]
+
+
+def _has_begun(ticket: Ticket, engine: EngineState) -> bool:
+    run = engine.ledger.runs.get(ticket.request)
+    return run is not None and not run.is_sliced and run not in engine.prefill.pending

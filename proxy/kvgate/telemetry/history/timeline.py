@@ -1,0 +1,112 @@
+"""The points of the page's charts, over one span of time."""
+
+import math
+from collections import Counter, deque
+from dataclasses import dataclass, field
+
+import orjson
+
+from kvgate.telemetry.record import Record
+from kvgate.telemetry.status import Status
+
+_BINS_PER_DOUBLING = 16  # a quantile is then within about 2%
+
+
+class _Quantiles:
+    def __init__(self) -> None:
+        self._counts: Counter[int] = Counter()
+
+    def add(self, milliseconds: float | None) -> None:
+        if milliseconds is not None:
+            self._counts[round(_BINS_PER_DOUBLING * math.log2(max(milliseconds, 0.1)))] += 1
+
+    def seconds(self, share: float) -> float | None:
+        left = share * self._counts.total()
+        for number in sorted(self._counts):
+            if (left := left - self._counts[number]) < 0:
+                return round(math.exp2(number / _BINS_PER_DOUBLING) / 1000, 4)
+        return None
+
+
+@dataclass(slots=True)
+class _Step:
+    at: float
+    ended: Counter[str] = field(default_factory=Counter)
+    first_token: _Quantiles = field(default_factory=_Quantiles)
+    token_gap: _Quantiles = field(default_factory=_Quantiles)
+    num_samples: int = 0
+    limits: Counter[str] = field(default_factory=Counter)
+    # The highest of each, so that a short peak outlives a long step. Absent if it was not known.
+    levels: dict[str, float] = field(default_factory=dict)
+    reserved: dict[str, float] = field(default_factory=dict)  # by pool
+    observed: dict[str, float] = field(default_factory=dict)
+
+    def to_json(self) -> orjson.Fragment:
+        point = {
+            "at": self.at,
+            "ended": self.ended,
+            "limits": {name: round(n / self.num_samples, 2) for name, n in self.limits.items()},
+            "reserved": self.reserved,
+            "observed": self.observed,
+            "first_token": [self.first_token.seconds(share) for share in (0.5, 0.95)],
+            "token_gap": [self.token_gap.seconds(share) for share in (0.5, 0.95)],
+            **self.levels,
+        }
+        # A copy, since orjson leaves several kilobytes of spare room in what it returns.
+        return orjson.Fragment(orjson.dumps(point, option=orjson.OPT_NON_STR_KEYS) + b" ")
+
+
+class Timeline:
+    """A step is written as JSON when it ends, so that serving an hour costs only a copy."""
+
+    def __init__(self, span_seconds: int, step_seconds: int, now: float) -> None:
+        self.step_seconds = step_seconds
+        self._ended: deque[orjson.Fragment] = deque(maxlen=span_seconds // step_seconds)
+        self._step = _Step(now - now % step_seconds)
+
+    def add(self, record: Record, kind: str, now: float) -> None:
+        step = self._step_at(now)
+        step.ended[kind] += 1
+        step.first_token.add(record.first_token_ms)
+        step.token_gap.add(record.token_gap_ms)
+
+    def sample(self, status: Status, limits: set[str], now: float) -> None:
+        step = self._step_at(now)
+        step.num_samples += 1
+        step.limits.update(limits)
+        for name, level in levels_of(status).items():
+            _raise(step.levels, name, level)
+        for pool in (pool for model in status.models for pool in model.admission.pools):
+            _raise(step.reserved, pool.name, pool.reserved_tokens if pool.available else None)
+            _raise(step.observed, pool.name, pool.observed_tokens)
+
+    def points(self, now: float) -> list[orjson.Fragment]:
+        """Oldest first. The last is still under way."""
+        under_way = self._step_at(now).to_json()
+        return [*self._ended, under_way]
+
+    def _step_at(self, now: float) -> _Step:
+        if now >= self._step.at + self.step_seconds:
+            self._ended.append(self._step.to_json())
+            self._step = _Step(now - now % self.step_seconds)
+        return self._step
+
+
+def levels_of(status: Status) -> dict[str, float | None]:
+    """Over all models. The demand is that of the one that has the most."""
+    tenants = [tenant for model in status.models for tenant in model.admission.tenants]
+    engines = [engine for upstream in status.upstreams for engine in upstream.engines]
+    in_vllm = [engine.vllm_waiting for engine in engines if engine.vllm_waiting is not None]
+    ratios = [model.demand_ratio for model in status.models if model.demand_ratio is not None]
+    return {
+        "running": sum(tenant.num_running for tenant in tenants),
+        "for_room": sum(tenant.num_waiting for tenant in tenants),
+        "for_quota": sum(wait.num_waiting for wait in status.quota_waits),
+        "in_vllm": sum(in_vllm) if in_vllm else None,
+        "demand": round(max(ratios), 2) if ratios else None,
+    }
+
+
+def _raise(peaks: dict[str, float], name: str, level: float | None) -> None:
+    if level is not None:
+        peaks[name] = max(level, peaks.get(name, level))

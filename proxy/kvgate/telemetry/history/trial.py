@@ -1,0 +1,55 @@
+"""A shadow trial's totals, from its beginning: what was observed, and what enforcing would do."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from kvgate.outcome import OVERLOAD
+from kvgate.telemetry.harm import Harm
+from kvgate.telemetry.record import Record
+from kvgate.telemetry.status import Status
+
+DELAYED_SECONDS = 1.0
+
+
+@dataclass
+class Trial:
+    began_at: float
+    num_requests: int = 0
+    num_streams: int = 0
+    num_harmed: int = 0
+    prompt_tokens: int = 0
+    harms: Counter[str] = field(default_factory=Counter)
+    # The growth of the engines' counters, whoever sent the requests.
+    in_vllm: Counter[str] = field(default_factory=Counter)
+    refused_by_rule: Counter[str] = field(default_factory=Counter)  # by outcome
+    num_shed: int = 0  # estimated, as is the next
+    num_delayed: int = 0
+    _counters: dict[tuple[str, str], float] = field(default_factory=dict)
+
+    def add(self, record: Record, harms: list[Harm]) -> None:
+        self.num_requests += 1
+        self.num_streams += record.stream
+        self.num_harmed += bool(harms)
+        self.prompt_tokens += record.prompt_tokens
+        self.harms.update(harms)
+        if record.would_refuse in OVERLOAD:
+            self.num_shed += 1
+        elif record.would_refuse:
+            self.refused_by_rule[record.would_refuse] += 1
+        else:
+            self.num_delayed += (record.would_wait_ms or 0) > 1000 * DELAYED_SECONDS
+
+    def sample(self, status: Status) -> None:
+        counters: dict[tuple[str, str], float | None] = {}
+        for model in status.models:
+            counters["repeated_tokens", model.name] = model.admission.repeated_tokens
+            counters["found_tokens", model.name] = model.admission.found_tokens
+        for engine in (engine for upstream in status.upstreams for engine in upstream.engines):
+            counters["preemptions", engine.pool.name] = engine.vllm_preemptions
+            counters["late_first_tokens", engine.pool.name] = engine.vllm_late_first_tokens
+        before, self._counters = self._counters, {}
+        for key, total in counters.items():
+            if total is not None:
+                self.in_vllm[key[0]] += max(0, round(total - before.get(key, total)))
+            if total is not None or key in before:  # a scrape may fail just when vLLM is overrun
+                self._counters[key] = before[key] if total is None else total
