@@ -83,6 +83,23 @@ def test_the_manifests_agree_with_the_settings(tmp_path):
     assert RESOURCES["Service/vllm"]["spec"]["clusterIP"] == "None"
 
 
+def test_the_autoscaler_scales_vllm_with_a_behaviour_that_kubernetes_accepts():
+    spec = yaml.safe_load((CONFIG / "kubernetes" / "autoscaling" / "keda.yaml").read_text())["spec"]
+    target = RESOURCES[f"Deployment/{spec['scaleTargetRef']['name']}"]
+    autoscaler = {  # as KEDA would make it
+        "apiVersion": "autoscaling/v2",
+        "kind": "HorizontalPodAutoscaler",
+        "metadata": target["metadata"],
+        "spec": {
+            "scaleTargetRef": {"kind": target["kind"], **spec["scaleTargetRef"]},
+            "minReplicas": spec["minReplicaCount"],
+            "maxReplicas": spec["maxReplicaCount"],
+            **spec["advanced"]["horizontalPodAutoscalerConfig"],
+        },
+    }
+    kubernetes_validate.validate(autoscaler, KUBERNETES_VERSION, strict=True)
+
+
 @pytest.mark.parametrize("name", ["vllm", "kvgate-store"])
 def test_only_kvgate_can_reach_what_stands_behind_it(name):
     def labels(deployment):

@@ -18,6 +18,9 @@ import yaml
 
 from kvgate.outcome import OVERLOAD, Outcome
 from kvgate.settings import Settings
+from kvgate.telemetry import harm
+from tests.support.gate import Gate, settings_for
+from tests.support.mock_vllm import MockVllm
 
 ROOT = Path(__file__).parents[2]
 MONITORING = ROOT / "config" / "monitoring"
@@ -27,6 +30,8 @@ RULES = {rule["alert"]: rule["expr"] for rule in GROUP["rules"]}
 DASHBOARD = json.loads((MONITORING / "dashboard.json").read_text())
 VARIABLES = [v for v in DASHBOARD["templating"]["list"] if v["type"] == "query"]
 QUERIES = [target["expr"] for panel in DASHBOARD["panels"] for target in panel.get("targets", [])]
+KEDA = yaml.safe_load((ROOT / "config" / "kubernetes" / "autoscaling" / "keda.yaml").read_text())
+(SCALER,) = KEDA["spec"]["triggers"]
 
 needs_prometheus = pytest.mark.skipif(
     not (shutil.which("prometheus") and shutil.which("promtool")),
@@ -102,11 +107,25 @@ async def demo():
 
 
 @pytest.fixture
-async def prometheus(demo, tmp_path):
+async def trial(monkeypatch):
+    """A second proxy, in shadow mode, to which any pause in a stream is a stall."""
+    monkeypatch.setattr(harm, "STALL_SECONDS", -1)
+    async with contextlib.AsyncExitStack() as stack:
+        vllm = await MockVllm().start()
+        stack.push_async_callback(vllm.kill)
+        gate = await Gate.start(stack, settings_for(vllm, mode="shadow"))
+        await gate.all_up()
+        yield gate
+
+
+@pytest.fixture
+async def prometheus(demo, trial, tmp_path):
     """The API of a Prometheus that runs the scrape example, sped up and pointed at the demo."""
     config = scrape_example()
     config["global"] = dict.fromkeys(config["global"], "500ms")
-    config["scrape_configs"][0]["static_configs"] = [{"targets": [demo[1]]}]
+    config["scrape_configs"][0]["static_configs"] = [
+        {"targets": [demo[1], f"127.0.0.1:{trial.proxy.admin_port}"]}
+    ]
     (tmp_path / "prometheus.yaml").write_text(yaml.safe_dump(config))
     shutil.copy(MONITORING / "alerts.yaml", tmp_path)
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -122,7 +141,7 @@ async def prometheus(demo, tmp_path):
 
 async def has_data(http, api, query, variables):
     """Whether the query gives a number, once filled in as Grafana would. NaN is no number."""
-    params = {"query": Template(query).substitute(variables, __rate_interval="1m")}
+    params = {"query": Template(query).substitute(variables, __rate_interval="1m", __range="1m")}
     try:
         reply = await http.get(f"{api}/query", params=params)
     except aiohttp.ClientConnectionError:
@@ -141,9 +160,11 @@ def variable_query(variable):
 
 @needs_prometheus
 @pytest.mark.skipif(sys.platform != "linux", reason="the process metrics exist only on Linux")
-async def test_prometheus_scrapes_the_demo_and_every_dashboard_query_has_data(demo, prometheus):
+async def test_prometheus_scrapes_the_demo_and_every_dashboard_query_has_data(
+    demo, trial, prometheus
+):
     everything = {variable["name"]: variable["allValue"] for variable in VARIABLES}
-    lacking = [*QUERIES, *map(variable_query, VARIABLES)]
+    lacking = [*QUERIES, *map(variable_query, VARIABLES), SCALER["metadata"]["query"]]
     async with aiohttp.ClientSession() as http:
         # The demo's own refusals begin only with its overload.
         await http.post(f"http://{demo[0]}/v1/chat/completions", json={})
@@ -151,6 +172,7 @@ async def test_prometheus_scrapes_the_demo_and_every_dashboard_query_has_data(de
             async with asyncio.timeout(60):
                 while lacking:
                     await asyncio.sleep(0.25)
+                    await trial.chat(stream=True, max_tokens=5000)
                     lacking = [
                         q for q in lacking if not await has_data(http, prometheus, q, everything)
                     ]

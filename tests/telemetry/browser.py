@@ -108,14 +108,14 @@ class Tab:
     async def click(self, selector):
         await self.evaluate(f"document.querySelector({json.dumps(selector)}).click()")
 
-    async def shows(self, selector, text):
+    async def shows(self, selector, text, expression="node.innerText"):
         """Waits until one of these elements holds the text."""
         seen = []
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_PATIENCE_SECONDS):
                 while not any(text in shown for shown in seen):
                     await asyncio.sleep(0.05)
-                    seen = await self.each(selector)
+                    seen = await self.each(selector, expression)
                 return
         raise AssertionError(f"{selector} shows {seen}, not {text!r}. Faults: {self.faults}")
 

@@ -7,6 +7,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from kvgate.outcome import Outcome
 from kvgate.telemetry import Metrics, Record
 from kvgate.telemetry.status import Status, Totals
+from kvgate.upstream import parse_metrics
 
 STATUS = Status(True, None, 0, 0, 0, 0, [], None, 0, Totals({}, {}, None, None), [], [], [])
 
@@ -28,3 +29,14 @@ def test_a_name_stays_text_and_buckets_are_cumulative():
     assert values["requests_total", None] == values["queue_wait_seconds_count", None] == 3
     buckets = [values["queue_wait_seconds_bucket", le] for le in ("0.005", "0.05", "600.0", "+Inf")]
     assert buckets == [1, 2, 2, 3]
+
+
+def test_late_first_tokens_come_from_one_bucket_of_vllms_histogram():
+    name = "vllm:time_to_first_token_seconds"
+    buckets = {"0.5": 10, "5.0": 70, "7.5": 80, "15.0": 90, "+Inf": 100}
+    lines = [
+        f'{name}_bucket{{engine="0",le="{le}",model_name="m"}} {n}' for le, n in buckets.items()
+    ]
+    count = f'{name}_count{{engine="0",model_name="m"}} 100'
+    for page, late in (([*lines, count], 30), ([count], None)):
+        assert parse_metrics("\n".join(page).encode()).readings[0].late_first_tokens_total == late

@@ -1,6 +1,7 @@
 """What the admin port reports. It is made in small parts, or of few tenants."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from time import monotonic
 
@@ -11,6 +12,8 @@ from kvgate.telemetry.history.tenants import LASTING_SECONDS, NOBODY
 from kvgate.telemetry.history.timeline import levels_of
 from kvgate.telemetry.status import Status, TenantView, to_json
 from kvgate.tenancy import Quotas
+
+log = logging.getLogger(__name__)
 
 SAMPLE_SECONDS = 1.0
 MAX_ROWS = 50
@@ -27,7 +30,11 @@ class Reports:
 
     async def run(self) -> None:
         while True:
-            self.sample(monotonic())
+            try:
+                self.sample(monotonic())
+            except Exception:
+                self._latest = None  # or the page would show it as live for ever
+                log.exception("Sampling the status failed.")
             await asyncio.sleep(SAMPLE_SECONDS)
 
     def sample(self, now: float) -> Status:

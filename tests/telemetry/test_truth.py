@@ -1,0 +1,261 @@
+"""Incidents on a real proxy, and what its page and its metrics say of them."""
+
+import asyncio
+import re
+import time
+
+import pytest
+
+from kvgate.server import admin, reports, views
+from kvgate.telemetry import harm, metrics
+from kvgate.telemetry.history.tenants import LASTING_SECONDS
+from tests.support import behaviours as do
+from tests.support.gate import chat_body, settings_for, words
+from tests.support.waiting import until
+
+
+@pytest.fixture(autouse=True)
+def skip_ahead(monkeypatch):
+    """Moves the history's clock, first to the start of a minute, since it counts by minutes."""
+    skipped = [60 - time.monotonic() % 60]
+    for module in (admin, reports, metrics):
+        monkeypatch.setattr(module, "monotonic", lambda: time.monotonic() + sum(skipped))
+    return skipped.append
+
+
+def keyed(**tenants):
+    return {name: {"api_keys": [f"sk-{name}"], **tenant} for name, tenant in tenants.items()}
+
+
+async def tones(tab):
+    return await tab.each("#verdict p", "node.className")
+
+
+async def test_an_overload_is_shown_to_someone_who_comes_after_it(
+    tab, start_vllm, start_gate, skip_ahead
+):
+    vllm = await start_vllm(capacity_tokens=4096, behaviour=do.held())
+    gate = await start_gate(vllm, tenants=keyed(chat={"max_wait_seconds": 0.2}))
+    chats = [gate.begin(words(3000, tag), key="sk-chat", stream=True) for tag in "abcd"]
+    await gate.records(3)
+    vllm.release()
+    await asyncio.gather(*chats)
+    skip_ahead(180)
+    await until(lambda: not gate.proxy.metrics.history.limits.by_model)
+
+    await tab.go(gate.admin_url)
+    await tab.shows("#verdict", "chat, until 3 min ago: 3 of 4 requests refused: no room came")
+    assert await tones(tab) == ["warn"]
+    await tab.shows("#traffic", "KV cache")
+    for drawn in ("#traffic .bar.red", "#traffic .strip .orange", "#replicas .line.blue"):
+        assert await tab.each(drawn, "node.getBBox().height > 10") == [True], drawn
+
+    skip_ahead(1800)
+    await tab.shows("#verdict .plain", "chat, until 33 min ago")
+    assert await tones(tab) == ["good", "plain"]
+    await tab.click("[data-seconds='3600']")
+    await tab.shows("#figures div", "Refused\n3\n")
+    skip_ahead(1800)
+    await tab.shows("#figures div", "Refused\n0\n")
+    await tab.shows("#verdict", "Nothing limits")
+
+
+async def test_each_refused_tenant_is_named_with_its_reason_and_leads_the_table(
+    tab, start_vllm, start_gate, skip_ahead
+):
+    crowd = {f"team-{number}": {} for number in range(32)}
+    tenants = keyed(**crowd, long={}, hasty={"tokens_per_minute": 10_000})
+    gate = await start_gate(await start_vllm(window=8192), tenants=tenants)
+    for name in crowd:
+        await gate.chat(key=f"sk-{name}")
+    for number in range(12):
+        await gate.chat(words(4000, f"p{number}-"), key="sk-hasty", max_tokens=5)
+    await gate.chat(key="sk-long", max_tokens=9000)
+
+    await tab.go(gate.admin_url)
+    await tab.shows("#verdict", "hasty: 10 of 12 requests refused: over its rate limit.")
+    await tab.shows("#verdict", "long: 1 of 1 request refused: longer than the model's window.")
+    assert await tones(tab) == ["bad", "bad"]
+    assert [row[0] for row in (await tab.rows("#tenants"))[:3]] == [
+        "hasty standard\nrefused: over its rate limit",
+        "long standard\nrefused: longer than the model's window",
+        "team-0 standard",
+    ]
+    assert await tab.each("#tenants td .bad") == ["10", "1"]
+
+    skip_ahead(LASTING_SECONDS + 1)
+    await tab.shows("#verdict", "hasty, until")
+    assert await tab.each("#tenants .bad") == []
+
+
+async def test_shadow_mode_under_overload_is_not_green_and_ends_in_a_conclusion(
+    tab, start_vllm, start_gate
+):
+    vllm = await start_vllm(capacity_tokens=4096)
+    gate = await start_gate(vllm, mode="shadow", tenant_defaults={"max_wait_seconds": 1})
+    await tab.go(gate.admin_url)
+    await tab.shows("#trial", "Too early to say.")
+    for _ in range(50):
+        await gate.chat(stream=True)
+    await tab.shows("#trial", "vLLM has coped by itself.")
+    await gate.chat(max_tokens=5000)
+
+    vllm.behaviour = do.held(after=0)
+    chats = [gate.begin(words(1000, f"p{n}-"), stream=True, ignore_eos=True) for n in range(12)]
+    await tab.shows("#verdict", "vLLM has more than it can start.")
+    await until(lambda: gate.metric("requests_running") == 12)
+    for chat in chats:
+        chat.cancel()
+    await tab.shows("#trial", "Enforcing is worth trying. Without it, 19% of requests were")
+    await tab.shows("#trial", "First check the 1 request that the settings would refuse.")
+    (text,) = await tab.each("#trial")
+    assert "Given up before any output\n12 (19%)" in text
+    assert "Refused: longer than the model's window\n1 (2%)" in text
+    assert "Refused for overload\nsome\n" in text, "an estimate is never shown as a count"
+    assert "good" not in await tones(tab)
+
+
+async def test_requests_that_wait_for_quota_are_waiting(tab, start_vllm, start_gate):
+    tenants = keyed(idle={}, batch={"priority": "batch", "requests_per_minute": 5})
+    gate = await start_gate(await start_vllm(), tenants=tenants)
+    for _ in range(5):
+        await gate.chat(key="sk-batch")
+    for _ in range(41):
+        gate.begin(key="sk-batch")
+    await until(lambda: gate.metric("requests_waiting", tenant="batch", model="m") == 41)
+    assert gate.metric("requests_waiting_for_quota") == 41
+    assert [each["num_waiting"] for each in (await gate.admin("/status")).json["tenants"]] == [
+        0,
+        41,
+    ]
+    assert gate.metric("demand_ratio") < 0.05, "more replicas would not help"
+
+    await tab.go(gate.admin_url)
+    await tab.shows("#figures div", "Waiting\n41\n41 for quota")
+    await tab.shows("#verdict", "Requests wait for quota.")
+    await tab.shows("#verdict", "Waiting: batch (41).")
+    assert (await tab.rows("#tenants"))[0][:3] == ["batch batch", "0", "41"]
+
+
+async def test_a_killed_replicas_readings_are_gone_and_its_loss_is_remembered(
+    tab, start_vllm, start_gate, skip_ahead
+):
+    vllms = [await start_vllm(num_running=9, kv_usage=0.5), await start_vllm()]
+    gate = await start_gate(*vllms)
+    await tab.go(gate.admin_url)
+    await tab.shows("#replicas", "9 running")
+    await vllms[0].kill()
+    await tab.shows("#verdict .bad", f"Not serving: {vllms[0].name}.")
+    skip_ahead(60)
+    page = (await gate.admin("/metrics")).body.decode()
+    assert re.findall(r'observed_tokens{.*upstream="(.*)"', page) == [vllms[1].name]
+    (engine,) = (await gate.admin("/status")).json["upstreams"][0]["engines"]
+    assert (engine["vllm_running"], engine["pool"]["observed_tokens"]) == (None, None)
+    reaches_now = "String(node.getBBox().x + node.getBBox().width > 95)"
+    await tab.shows("#replicas article:first-child .line.orange", "false", reaches_now)
+    await tab.shows("#replicas article:last-child .line.orange", "true", reaches_now)
+    assert re.search("no reading for", *await tab.each("#replicas article:first-child"))
+    assert "9 running" not in (await tab.each("#replicas"))[0]
+
+    await vllms[0].start()
+    await tab.shows("#verdict .warn", f"The replica {vllms[0].name} was lost.")
+    await tab.shows("#events li:first-child", f"The replica {vllms[0].name} came up.")
+
+
+async def test_readings_that_stop_coming_are_dropped_while_the_replica_serves_on(
+    start_vllm, start_gate, monkeypatch
+):
+    vllm = await start_vllm(num_running=9, kv_usage=0.5)
+    gate = await start_gate(vllm)
+    await until(lambda: gate.metric("kv_observed_tokens") == 32768)
+    vllm.metrics = "error"
+    monkeypatch.setattr(views, "STALE_SECONDS", 0.05)
+    monkeypatch.setattr("kvgate.admission.engine.correction.STALE_SECONDS", 0.05)
+    await until(lambda: gate.proxy.status().upstreams[0].engines[0].vllm_running is None)
+    assert b"kvgate_kv_observed_tokens{" not in (await gate.admin("/metrics")).body
+    assert gate.states == ["up"]
+
+
+async def test_clients_that_give_up_are_shown(tab, start_vllm, start_gate):
+    vllm = await start_vllm()
+    gate = await start_gate(vllm)
+    for _ in range(4):
+        await gate.chat(stream=True)
+    vllm.behaviour = do.held(after=0)
+    chats = [gate.begin(stream=True) for _ in range(4)]
+    await until(lambda: len(vllm.calls) == 8)
+    for chat in chats:
+        chat.cancel()
+    await tab.go(gate.admin_url)
+    await tab.shows("#verdict", "default: 4 of 8 requests given up: the client left before any")
+    await tab.shows("#figures div", "Given up\n4\n")
+    assert (await tab.rows("#tenants"))[0][-1] == "4"
+    assert gate.metric("requests_harmed_total", harm="gave_up") == 4
+
+
+async def test_a_stall_is_counted_and_a_trial_sizes_a_stream_that_has_no_usage(
+    start_vllm, start_gate, monkeypatch
+):
+    monkeypatch.setattr(harm, "STALL_SECONDS", 0.04)
+    vllm = await start_vllm(behaviour=do.held())
+    gate = await start_gate(vllm, mode="shadow")
+    async with await gate.open(json=chat_body(stream=True)) as response:
+        await response.content.readany()
+        began = time.monotonic()
+        await until(lambda: time.monotonic() - began > 0.05)
+        vllm.release()
+        await response.read()
+    (record,) = await gate.records(1)
+    assert record["longest_gap_ms"] >= 50
+    assert gate.metric("requests_harmed_total", harm="stalled") == 1
+    # Its client asked for no usage, so its events were counted.
+    assert (record["output_tokens"], record["usage_estimated"]) == (5, True)
+    assert record["token_gap_ms"] is not None
+
+
+async def test_a_reload_and_a_drain_are_events(tab, start_vllm, start_gate):
+    vllms = [await start_vllm(behaviour=do.held()), await start_vllm()]
+    gate = await start_gate(vllms[0])
+    gate.begin(stream=True)
+    await until(lambda: vllms[0].calls)
+    await tab.go(gate.admin_url)
+    gate.proxy.reconfigure(settings_for(vllms[1]))
+    gate.proxy.metrics.reloaded(["upstreams changed"])
+    await tab.shows("#events", "The settings were reloaded.\nupstreams changed")
+    await tab.shows("#events", f"The replica {vllms[0].name} began to drain.")
+    vllms[0].release()
+    await tab.shows("#events", f"The replica {vllms[0].name} was removed")
+
+
+async def test_the_demand_counts_replicas_and_is_absent_with_none_up(start_vllm, start_gate):
+    vllms = [await start_vllm(num_engines=2, behaviour=do.held(after=0)) for _ in range(3)]
+    gate = await start_gate(*vllms, mode="shadow")
+    gate.begin(words(3000), stream=True)
+    await until(lambda: gate.metric("demand_ratio") > 0)
+    (model,) = gate.proxy.status().models
+    assert sum(model.admission.demand_engines.values()) == pytest.approx(6 * model.demand_ratio)
+    assert model.demand_replicas["standard"] == pytest.approx(3 * model.demand_ratio)
+    for vllm in vllms:
+        await vllm.kill()
+    await until(lambda: "up" not in gate.states)
+    assert b"\nkvgate_demand" not in (await gate.admin("/metrics")).body
+
+
+@pytest.mark.parametrize(
+    ("path", "mark"), [("/metrics", b"requests_running{"), ("/status", b'"mode"')]
+)
+async def test_a_page_of_many_tenants_is_written_a_few_at_a_time(
+    start_vllm, start_gate, monkeypatch, path, mark
+):
+    gate = await start_gate(await start_vllm(), tenants=keyed(**{f"t{n}": {} for n in range(500)}))
+    counts, write = [], admin.web.StreamResponse.write
+
+    async def counting(response, data):
+        counts.append(data.count(mark))
+        await write(response, data)
+
+    monkeypatch.setattr(admin.web.StreamResponse, "write", counting)
+    assert (await gate.admin(path)).status == 200
+    assert (sum(counts), max(counts) <= 100) == (500, True)
+    assert (await gate.session.head(gate.admin_url + path)).status == 200
+    assert (await gate.admin("/history?seconds=7")).body == b"`seconds` must be 300 or 3600.\n"
