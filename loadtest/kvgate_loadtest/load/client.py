@@ -46,11 +46,13 @@ class Ask:
 class Answer:
     entry: Entry
     text: str
+    may_retry: bool = False
 
 
 class _ServerError(Exception):
-    def __init__(self, body: bytes, code: object) -> None:
+    def __init__(self, body: bytes, code: object, *, is_final: bool = False) -> None:
         super().__init__(_message_of(body))
+        self.is_final = is_final
         self.refused = code in _REFUSALS
 
 
@@ -71,7 +73,7 @@ class Client:
         body = orjson.dumps(self._body(ask))
         answer = await self._attempt(ask, body, 0)
         for attempt in range(1, self._plan.retries + 1):
-            if answer.entry.status is not Status.REFUSED:
+            if not answer.may_retry:
                 break
             await asyncio.sleep(answer.entry.retry_after or DEFAULT_RETRY_SECONDS)
             answer.entry.retried = True
@@ -102,11 +104,13 @@ class Client:
         entry.concurrency = ask.concurrency
         self.ledger.append(entry)
         pieces: list[str] = []
+        may_retry = False
         try:
             async with asyncio.timeout(ask.patience_seconds) as patience:
                 await self._exchange(ask.tenant, body, entry, pieces, patience)
         except _ServerError as error:
             self._fail(entry, Status.REFUSED if error.refused else Status.FAILED, str(error))
+            may_retry = error.refused and not error.is_final
         except (aiohttp.ClientError, HttpProcessingError) as error:
             self._fail(entry, Status.FAILED, f"{type(error).__name__}: {error}")
         except TimeoutError:
@@ -120,7 +124,7 @@ class Client:
             self._judge(ask, entry, "".join(pieces))
         finally:
             entry.ended = round(self.now(), 4)
-        return Answer(entry, "".join(pieces))
+        return Answer(entry, "".join(pieces), may_retry)
 
     async def _exchange(
         self, tenant: str, body: bytes, entry: Entry, pieces: list[str], patience: asyncio.Timeout
@@ -134,7 +138,9 @@ class Client:
             entry.outcome = _printable(reply.headers.get("x-kvgate-outcome", "")) or None
             if reply.status != 200:
                 entry.retry_after = _retry_seconds(reply.headers)
-                raise _ServerError(await reply.read() or b"HTTP %d" % reply.status, reply.status)
+                is_final = reply.headers.get("x-should-retry") == "false"  # the SDKs obey it
+                error = await reply.read() or b"HTTP %d" % reply.status
+                raise _ServerError(error, reply.status, is_final=is_final)
             if self._plan.plain:
                 whole = orjson.loads(await reply.read())
                 pieces.append(_text_of(whole["choices"][0]["message"]))

@@ -17,7 +17,8 @@ from kvgate_loadtest.load.record import Given, Record, read_record
 from kvgate_loadtest.load.target import Target, parse_keys, parse_url
 from kvgate_loadtest.load.traffic import Traffic, traffic_of
 from kvgate_loadtest.report import page
-from kvgate_loadtest.report.terminal import TerminalDisplay
+from kvgate_loadtest.report.terminal import TerminalDisplay, print_comparison
+from kvgate_loadtest.report.verdict import Runs, judge
 from kvgate_loadtest.workloads import WORKLOADS
 
 _KINDS = (*WORKLOADS, "sweep", "trace", "questions", "repeat", "compare")
@@ -72,15 +73,26 @@ def prepare(kind: str, files: list[Path], flags: Flags) -> Job:
 
 
 def compare(files: list[Path], flags: Flags) -> Path:
-    """Writes the page, and gives its path."""
+    """Writes the page, prints the figures and the verdict, and gives the page's path."""
     _refuse(flags.keys() - {"out"}, "compare")
     if not files:
         raise InputError("name the records to compare, as in: kvgate load compare a.json b.json")
     out: Path = flags.get("out", Path("load-report.html"))
     _check_writable(out, files)
-    html = page.render([(path.stem, read_record(path)) for path in files])
-    out.write_text(html, encoding="utf-8", errors="replace")
+    runs = _named(files)
+    verdict = judge(runs)
+    out.write_text(page.render(runs, verdict), encoding="utf-8", errors="replace")
+    print_comparison(runs, verdict)
     return out
+
+
+def _named(files: list[Path]) -> Runs:
+    """A record goes by its label or its file's name. Where two are equal, all get a number."""
+    records = [read_record(path) for path in files]
+    names = [record.given.label or path.stem for path, record in zip(files, records, strict=True)]
+    if len(set(names)) < len(names):
+        names = [f"{name} ({number})" for number, name in enumerate(names, start=1)]
+    return dict(zip(names, records, strict=True))
 
 
 def _plan(kind: str, files: list[Path], flags: Flags) -> tuple[Plan, Path | None]:

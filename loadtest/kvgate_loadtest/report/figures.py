@@ -1,19 +1,21 @@
 """The figures and findings that both the terminal and the page show, in words."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal
 
 from kvgate_loadtest.load.plan import Lengths, Questions
-from kvgate_loadtest.load.record import Record
+from kvgate_loadtest.load.record import Entry, Record
 from kvgate_loadtest.load.sweep import KNEE_SHARE
-from kvgate_loadtest.results import Summary
+from kvgate_loadtest.results import Status, Summary
 
 UNKNOWN = "\N{EN DASH}"
+TIE = 0.02  # figures this close are equal: one run is no more exact than that
 _MAX_LAG_SECONDS = 0.25
 _NUM_ERRORS_SHOWN = 3
 _GOOD_SHARE = 0.95
+_MAX_REASON_CHARACTERS = 60
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +65,7 @@ STEP_FIGURES = tuple(figure for figure in FIGURES if figure.name in _STEP_FIGURE
 def findings(record: Record) -> list[str]:
     """What a reader should know beside the figures."""
     found = [*record.notes, *_sweep_findings(record)]
-    found += [*_answer_findings(record), *_fault_findings(record)]
+    found += [*_answer_findings(record), *_refusal_findings(record), *_fault_findings(record)]
     if record.interrupted:
         found.append("The run was interrupted. Requests that were in flight count as given up.")
     if record.max_lag_seconds > _MAX_LAG_SECONDS:
@@ -99,6 +101,25 @@ def _answer_findings(record: Record) -> list[str]:
         return [f"{sum(checked):,} of {len(checked):,} checked answers hold the expected text."]
     asked_for = record.plan.expect or isinstance(record.plan.workload, Questions)
     return ["No answer was checked."] if asked_for else []
+
+
+def refusals(entries: Iterable[Entry]) -> Counter[str]:
+    """By reason: kvgate's outcome, which may be any text, or else the HTTP status."""
+    return Counter(_reason(entry) for entry in entries if entry.status is Status.REFUSED)
+
+
+def _reason(entry: Entry) -> str:
+    if entry.http_status == 200:  # the headers had gone before the refusal came
+        return "error in the stream"
+    return (entry.outcome or f"HTTP {entry.http_status}")[:_MAX_REASON_CHARACTERS]
+
+
+def _refusal_findings(record: Record) -> list[str]:
+    examples = {_reason(e): e.error for e in record.requests if e.status is Status.REFUSED}
+    return [
+        f"{count:,} refused ({reason}), the last with: {examples[reason]}"
+        for reason, count in refusals(record.requests).most_common(_NUM_ERRORS_SHOWN)
+    ]
 
 
 def _fault_findings(record: Record) -> list[str]:

@@ -1,7 +1,5 @@
 """Runs side by side in one HTML page, which has no scripts and loads nothing."""
 
-from collections import Counter
-from collections.abc import Sequence
 from importlib.resources import files
 
 import jinja2
@@ -9,28 +7,27 @@ import jinja2
 from kvgate_loadtest.load.record import Entry, Record
 from kvgate_loadtest.report import plot, plots, tables
 from kvgate_loadtest.report.figures import STEP_FIGURES, findings
+from kvgate_loadtest.report.verdict import Runs, Verdict
 
 _NUM_COLOURS = 8
 _NUM_ENTRIES_SHOWN = 20
 
 
-def render(named_records: Sequence[tuple[str, Record]]) -> str:
-    """A record without a label goes by the name that comes with it."""
-    records = [record for _, record in named_records]
-    names = _distinct([record.given.label or name for name, record in named_records])
+def render(named: Runs, verdict: Verdict) -> str:
+    records = list(named.values())
     runs = [
         plots.Run(name, f"run{index % _NUM_COLOURS}", record)
-        for index, (name, record) in enumerate(zip(names, records, strict=True))
+        for index, (name, record) in enumerate(named.items())
     ]
     tenants = sorted({tenant for record in records for tenant in record.tenants})
-    overall = tables.figure_rows([record.summary for record in records])
     return _template().render(
         runs=runs,
         workloads=list(dict.fromkeys(record.plan.workload.name for record in records)),
-        comparable=len({(r.plan.workload, r.plan.objective) for r in records}) == 1,
-        overall=[*overall, tables.preemption_row(records)],
+        verdict=verdict,
+        objectives=list({record.plan.objective for record in records}),
+        overall=tables.overall_rows(records, ranked=verdict.comparable),
         by_tenant={
-            tenant: tables.figure_rows([record.tenants.get(tenant) for record in records])
+            tenant: tables.result_rows([(r, tenant) for r in records], ranked=verdict.comparable)
             for tenant in (tenants if len(tenants) > 1 else [])
         },
         setup=tables.setup_rows(records),
@@ -62,11 +59,3 @@ def _worst(record: Record) -> list[Entry]:
         return entry.is_fault, max(plots.wait_seconds(entry), entry.stall)
 
     return sorted(record.requests, key=badness, reverse=True)[:_NUM_ENTRIES_SHOWN]
-
-
-def _distinct(names: list[str]) -> list[str]:
-    counts = Counter(names)
-    return [
-        f"{name} ({number})" if counts[name] > 1 else name
-        for number, name in enumerate(names, start=1)
-    ]

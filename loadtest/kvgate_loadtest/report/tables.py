@@ -1,15 +1,16 @@
-"""The page's tables, with a column for each run."""
+"""The tables of a comparison, with a column for each run."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kvgate_loadtest.load.plan import Plan, Questions, Trace
 from kvgate_loadtest.load.record import Record, Replica
-from kvgate_loadtest.report.figures import FIGURES, UNKNOWN, Figure
+from kvgate_loadtest.report.figures import FIGURES, TIE, UNKNOWN, Figure, refusals
 from kvgate_loadtest.results import Summary
 from kvgate_loadtest.workloads.shape import Spread
 
-_TIE = 0.02  # figures this close are all the best: one run is no more exact than that
+_NUM_REASONS_SHOWN = 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,13 +29,41 @@ class Row:
         return len({cell.text for cell in self.cells}) > 1
 
 
-def figure_rows(summaries: Sequence[Summary | None]) -> list[Row]:
-    """None stands for a run without this tenant."""
-    return [Row(figure.name, _cells(figure, summaries)) for figure in FIGURES]
+def figure_rows(summaries: Sequence[Summary | None], *, ranked: bool = True) -> list[Row]:
+    """None stands for a run without this tenant. Only if `ranked` is any cell the best."""
+    figures = FIGURES if ranked else [replace(figure, better=None) for figure in FIGURES]
+    return [Row(figure.name, _cells(figure, summaries)) for figure in figures]
 
 
-def preemption_row(records: Sequence[Record]) -> Row:
-    return Row("Preemptions in vLLM", [Cell(_text(record.preemptions)) for record in records])
+def result_rows(columns: Sequence[tuple[Record, str | None]], *, ranked: bool) -> list[Row]:
+    """The figures, and refusals by reason. A column is a run's tenant, or with None all of it."""
+    summaries = [r.summary if tenant is None else r.tenants.get(tenant) for r, tenant in columns]
+    counts = [
+        refusals(entry for entry in record.requests if tenant in (None, entry.tenant))
+        for record, tenant in columns
+    ]
+    reasons = [reason for reason, _ in sum(counts, Counter[str]()).most_common()]
+    groups = {reason: [reason] for reason in reasons[:_NUM_REASONS_SHOWN]}
+    if others := reasons[_NUM_REASONS_SHOWN:]:
+        groups["other reasons"] = others
+    by_reason = [
+        Row(
+            f"Refused: {name}",
+            [
+                Cell(_text(summary and sum(count[reason] for reason in group)))
+                for summary, count in zip(summaries, counts, strict=True)
+            ],
+        )
+        for name, group in groups.items()
+    ]
+    rows = figure_rows(summaries, ranked=ranked)
+    place = 1 + [row.name for row in rows].index("Refused")
+    return [*rows[:place], *by_reason, *rows[place:]]
+
+
+def overall_rows(records: Sequence[Record], *, ranked: bool) -> list[Row]:
+    rows = result_rows([(record, None) for record in records], ranked=ranked)
+    return [*rows, Row("Preemptions in vLLM", [Cell(_text(r.preemptions)) for r in records])]
 
 
 def _cells(figure: Figure, summaries: Sequence[Summary | None]) -> list[Cell]:
@@ -45,7 +74,7 @@ def _cells(figure: Figure, summaries: Sequence[Summary | None]) -> list[Cell]:
         if figure.better and (value := figure.value(summary)) is not None
     }
     top = (max if figure.better == "higher" else min)(contenders.values(), default=0)
-    best = {index for index, value in contenders.items() if abs(value - top) <= _TIE * top}
+    best = {index for index, value in contenders.items() if abs(value - top) <= TIE * top}
     return [
         Cell(figure.text(summary) if summary else UNKNOWN, index in best and best != {*contenders})
         for index, summary in enumerate(summaries)

@@ -13,7 +13,9 @@ from rich.text import Text
 from kvgate_loadtest.load.plan import Lengths, Plan
 from kvgate_loadtest.load.record import Endpoint, Entry, Record
 from kvgate_loadtest.load.traffic import Traffic
-from kvgate_loadtest.report.figures import FIGURES, STEP_FIGURES, findings
+from kvgate_loadtest.report.figures import STEP_FIGURES, findings
+from kvgate_loadtest.report.tables import Row, overall_rows, result_rows
+from kvgate_loadtest.report.verdict import Runs, Verdict
 from kvgate_loadtest.results import Status
 
 _LOG_LINE_SECONDS = 10
@@ -94,10 +96,22 @@ def print_record(record: Record) -> None:
         _say(console, finding)
 
 
+def print_comparison(runs: Runs, verdict: Verdict) -> None:
+    console = Console()
+    console.print(_figures_table(runs, overall_rows(list(runs.values()), ranked=False)))
+    for line in (verdict.sentence, *(f"- {each}" for each in verdict.obstacles), verdict.hint):
+        if line:
+            _say(console, line)
+
+
 def _tenants_table(record: Record) -> Table:
-    columns = record.tenants | ({"all": record.summary} if len(record.tenants) > 1 else {})
-    rows = ([figure.name, *map(figure.text, columns.values())] for figure in FIGURES)
-    return _table(["", *columns], rows)
+    tenants = [*record.tenants, *[None] * (len(record.tenants) > 1)]
+    rows = result_rows([(record, tenant) for tenant in tenants], ranked=False)
+    return _figures_table((tenant or "all" for tenant in tenants), rows)
+
+
+def _figures_table(headings: Iterable[str], rows: Iterable[Row]) -> Table:
+    return _table(["", *headings], ([row.name, *(c.text for c in row.cells)] for row in rows))
 
 
 def _steps_table(record: Record) -> Table:
@@ -117,12 +131,16 @@ def _steps_table(record: Record) -> Table:
 def _table(headings: list[str], rows: Iterable[list[str]]) -> Table:
     table = Table(box=box.SIMPLE_HEAD)
     for index, heading in enumerate(headings):
-        table.add_column(heading, justify="right" if index else "left")
+        table.add_column(_plain(heading), justify="right" if index else "left", overflow="fold")
     for row in rows:
-        table.add_row(*row)
+        table.add_row(*map(_plain, row))
     return table
 
 
 def _say(console: Console, line: str) -> None:
+    console.print(_plain(line), soft_wrap=True)
+
+
+def _plain(text: str) -> Text:
     """Names and errors come from servers and files: neither markup nor control codes may act."""
-    console.print(Text("".join(filter(str.isprintable, line))), soft_wrap=True)
+    return Text("".join(filter(str.isprintable, text)))

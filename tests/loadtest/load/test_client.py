@@ -95,6 +95,14 @@ async def test_retries_follow_the_hint_and_each_attempt_is_kept(serve, headers, 
     assert kept == [(attempt, seconds, "queue_full") for attempt in range(3)]
 
 
+async def test_a_refusal_of_any_name_is_kept_and_a_final_one_is_not_retried(serve):
+    headers = {"x-kvgate-outcome": "budget_exceeded", "x-should-retry": "false"}
+    http, target, _ = serve(lambda _: web.Response(status=429, headers=headers))
+    client = Client(http, target, plan(retries=2))
+    await client.ask(ASK)
+    assert [(e.status, e.outcome) for e in client.ledger] == [("refused", "budget_exceeded")]
+
+
 @pytest.mark.parametrize(
     ("flags", "fields"),
     [

@@ -49,7 +49,7 @@ def test_unlike_runs_are_compared_with_a_warning(load, start_vllm):
     same, unlike = Page("same.html").texts, Page("unlike.html").texts
     assert {"a (1)", "a (2)"} <= set(same)
     assert "Throughput by concurrency" in set(unlike) - set(same)
-    assert ["runs differ" in "".join(texts) for texts in (same, unlike)] == [False, True]
+    assert ["not comparable" in "".join(texts) for texts in (same, unlike)] == [False, True]
 
 
 def test_a_run_with_no_requests_and_no_metrics_still_has_a_page(load, start_vllm):
