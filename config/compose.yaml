@@ -33,10 +33,11 @@ services:
     <<: *proxy
     ports: ["127.0.0.1:8090:8080", "127.0.0.1:8091:8081"]
 
-  # Nothing is saved: the proxies refill an empty store.
+  # It saves to a volume, since budgets and usage live in it.
   store:
     image: valkey/valkey:8-alpine
-    command: [valkey-server, --save, ""]
+    command: [valkey-server, --save, "", --appendonly, "yes"]
+    volumes: ["store:/data"]
     restart: unless-stopped
 
   # It publishes no port, so that all traffic passes a proxy.
@@ -63,4 +64,5 @@ configs:
           api_keys: ["env:KVGATE_APP_KEY"]
 
 volumes:
+  store:
   models:

@@ -22,6 +22,7 @@ upstreams:
 #allowed_origins: [https://app.example]  # pages that may call it from a browser
 #extra_routes: [/v1/audio/transcriptions]  # passed on to vLLM, and not counted in tokens
 #mode: shadow  # forward everything at once, and record what would have been decided
+#state_dir: ./state  # keeps usage and budgets, for one proxy
 #store: {url: "redis://127.0.0.1:6379"}  # for several proxies that share limits
 
 tenant_defaults:
@@ -46,6 +47,9 @@ tenants:
     tokens_per_minute: 2_000_000
     cached_token_weight: 0.1  # each turn resends the history, which is cheap to serve
     #cache_salt: true  # other tenants cannot probe its prefixes
+    #min_share: 0.2  # of the service, even while `support` could use all of it
+    #tokens_per_month: 500_000_000  # needs state_dir or a store
+    #members: {ci: {api_keys: [sk-example-ci], weight: 0.5, tokens_per_day: 5_000_000}}
 
   nightly:  # takes what is left, and waits up to 9 minutes for room or quota
     api_keys: [sk-example-nightly]

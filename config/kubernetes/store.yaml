@@ -1,4 +1,4 @@
-# The store. It needs no disk and no standby: the proxies carry on without it, and refill it.
+# The store. Its disk keeps budgets and usage. It needs no standby: the proxies carry on without it.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -16,11 +16,14 @@ spec:
       securityContext:
         runAsNonRoot: true
         runAsUser: 999
+        fsGroup: 999
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: valkey
           image: valkey/valkey:8-alpine
-          args: [valkey-server, --save, ""]
+          args: [valkey-server, --save, "", --appendonly, "yes", --dir, /data]
+          volumeMounts:
+            - {name: data, mountPath: /data}
           ports:
             - {name: redis, containerPort: 6379}
           readinessProbe:
@@ -33,6 +36,18 @@ spec:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
+      volumes:
+        - name: data
+          persistentVolumeClaim: {claimName: kvgate-store}
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: kvgate-store
+spec:
+  accessModes: [ReadWriteOnce]
+  resources:
+    requests: {storage: 1Gi}
 ---
 apiVersion: v1
 kind: Service

@@ -101,6 +101,21 @@ groups:
           summary: "{{ $labels.instance }} cannot reach the shared store."
           description: It goes on serving, but limits are not shared between proxies until the store is back.
 
+      - alert: KvgateBudgetNearlySpent
+        expr: max by (job, tenant, member, period) (1 - kvgate_budget_left_tokens / kvgate_budget_tokens) >= 0.8
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ with $labels.member }}{{ . }} of {{ end }}{{ $labels.tenant }} has spent {{ $value | humanizePercentage }} of its budget for the {{ $labels.period }}."
+          description: Once it is spent, requests are refused until it is renewed. kvgate usage shows who used it.
+
+      - alert: KvgateUsageNotSaved
+        expr: kvgate_usage_saved == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot save usage."
+          description: It goes on serving and keeps the usage in memory, which a restart would lose. Its stderr names the cause.
+
       - alert: KvgateReloadRefused
         expr: increase(kvgate_reloads_total{result="refused"}[15m]) > 0
         labels: {severity: warning}

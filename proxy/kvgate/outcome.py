@@ -16,6 +16,7 @@ class Outcome(StrEnum):
     BODY_TIMEOUT = "body_timeout"
     BODY_TOO_LARGE = "body_too_large"
     RATE_LIMIT_EXCEEDED = "rate_limit_exceeded"
+    BUDGET_EXCEEDED = "budget_exceeded"
     QUEUE_FULL = "queue_full"
     WAIT_TOO_LONG = "wait_too_long"
     QUEUE_TIMEOUT = "queue_timeout"
@@ -47,6 +48,7 @@ _STATUS = {
     Outcome.BODY_TIMEOUT: 408,
     Outcome.BODY_TOO_LARGE: 413,
     Outcome.RATE_LIMIT_EXCEEDED: 429,
+    Outcome.BUDGET_EXCEEDED: 429,
     Outcome.UPSTREAM_UNAVAILABLE: 503,
     Outcome.SHUTTING_DOWN: 503,
     Outcome.UPSTREAM_REFUSED: 400,

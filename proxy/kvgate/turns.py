@@ -56,6 +56,10 @@ class Turns:
     def __exit__(self, *_: object) -> None:
         self.give_back()
 
+    @property
+    def is_free(self) -> bool:
+        return self._num_free > 0
+
     def longest_wait_seconds(self, caller: Caller, now: float) -> float:
         """Of this caller's tenant."""
         line = self._classes[caller.rank].get(caller.tenant)

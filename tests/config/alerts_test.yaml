@@ -130,6 +130,8 @@ tests:
     input_series:
       - {series: 'kvgate_upstream_up{instance="ill"}', values: 1x10}
       - {series: 'kvgate_store_up{instance="ill"}', values: 0x10}
+      - {series: 'kvgate_usage_saved{instance="ill"}', values: 0x10}
+      - {series: 'kvgate_usage_saved{instance="well"}', values: 1x9 0}
       - {series: 'kvgate_reloads_total{instance="ill", result="refused"}', values: 0x4 1x5}
       - {series: 'kvgate_event_loop_lag_seconds{instance="ill"}', values: 0.5x10}
       - {series: 'kvgate_log_lines_dropped_total{instance="ill"}', values: 0+100x10}
@@ -147,3 +149,19 @@ tests:
           - {labels: '{alertname="KvgateReloadRefused", instance="ill"}', value: 1}
           - {labels: '{alertname="KvgateShortOfCpu", instance="ill"}', value: 1}
           - {labels: '{alertname="KvgateLogLinesDropped", instance="ill"}', value: 1}
+          - {labels: '{alertname="KvgateUsageNotSaved", instance="ill"}', value: 1}
+
+  - name: a budget that is 80% spent is one alert, however many proxies report it
+    interval: 1m
+    input_series:
+      - {series: 'kvgate_budget_tokens{instance="a", tenant="low", period="day"}', values: 1000x2}
+      - {series: 'kvgate_budget_left_tokens{instance="a", tenant="low", period="day"}', values: 200x2}
+      - {series: 'kvgate_budget_tokens{instance="b", tenant="low", period="day"}', values: 1000x2}
+      - {series: 'kvgate_budget_left_tokens{instance="b", tenant="low", period="day"}', values: 199x2}
+      - {series: 'kvgate_budget_tokens{instance="a", tenant="fine", period="day"}', values: 1000x2}
+      - {series: 'kvgate_budget_left_tokens{instance="a", tenant="fine", period="day"}', values: 201x2}
+    promql_expr_test:
+      - expr: count by (alertname, tenant) (ALERTS{alertstate="firing", alertname!="KvgateDown"})
+        eval_time: 2m
+        exp_samples:
+          - {labels: '{alertname="KvgateBudgetNearlySpent", tenant="low"}', value: 1}

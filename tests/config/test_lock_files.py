@@ -8,9 +8,11 @@ from packaging.utils import canonicalize_name
 
 ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+EXTRAS = PROJECT["optional-dependencies"]
+EXTRAS["dev"].remove("kvgate[otel]")
 WANTED = {
     "runtime": PROJECT["dependencies"],
-    "dev": PROJECT["dependencies"] + PROJECT["optional-dependencies"]["dev"],
+    "dev": PROJECT["dependencies"] + EXTRAS["otel"] + EXTRAS["dev"],
 }
 
 

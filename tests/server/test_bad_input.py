@@ -169,9 +169,10 @@ async def test_an_old_client_gets_its_stream_and_then_a_close(gate):
     writer.close()
 
 
-async def test_a_name_from_a_client_stays_out_of_labels_and_logs(gate):
+async def test_a_name_from_a_client_stays_out_of_labels_and_is_logged_only_as_a_path(gate):
     assert (await gate.chat(model='evil"}\n')).status == 404
     assert (await gate.send("/v1/models/evil%ff%0a", "GET")).status == 404
     assert (await gate.send("/evil", "GET")).status == 404
-    await gate.records(3)
-    assert "evil" not in (await gate.admin("/metrics")).body.decode() + gate.log_text
+    lines = await gate.records(3)
+    assert lines[2].pop("path") == "/evil"
+    assert "evil" not in (await gate.admin("/metrics")).body.decode() + str(lines)

@@ -47,6 +47,11 @@ async def test_keys_change_while_a_removed_tenants_stream_finishes(file, vllm):
     await file.gate.emptied()
 
 
+async def test_the_log_says_what_changed(file, caplog):
+    await file.change(file.text(mode="shadow"))
+    assert "Reloaded the settings. mode: enforce -> shadow." in caplog.text
+
+
 async def test_a_quota_is_not_reset(file):
     for _ in range(2):
         await file.gate.chat(key="sk-a")

@@ -9,7 +9,12 @@ from kvgate.settings.errors import sections
 
 PAGE = Path(__file__).parents[2] / "docs" / "settings.md"
 MARK = "<!-- The rest is written by `python -m tests.settings.reference`. -->\n"
-HEADINGS = {"upstreams": "upstreams[]", "models": "models.NAME", "tenants": "tenants.NAME"}
+HEADINGS = {
+    "upstreams": "upstreams[]",
+    "models": "models.NAME",
+    "tenants": "tenants.NAME",
+    "members": "members.NAME",
+}
 
 
 def default(name, field):
@@ -36,9 +41,14 @@ def reference():
     parts = []
     for path, section in every.items():
         fields = {k: v for k, v in section.model_fields.items() if (*path, k) not in every}
-        parts.append(f"### `{HEADINGS.get(path[0], path[0])}`\n" if path else "### Top level\n")
+        if path == ("tenant_defaults", "member_defaults"):  # it is listed under a tenant
+            continue
+        heading = ".".join(HEADINGS.get(key, key) for key in path)
+        parts.append(f"### `{heading}`\n" if path else "### Top level\n")
         if path and section.__doc__:
             parts.append(f"{section.__doc__}\n")
+        if path == ("tenant_defaults",):
+            parts.append("It also takes [`member_defaults`](#tenantsnamemember_defaults).\n")
         if section.__base__ in every.values():
             fields = {k: v for k, v in fields.items() if k not in section.__base__.model_fields}
         if fields:

@@ -9,7 +9,9 @@ from kvgate.telemetry import Metrics, Record
 from kvgate.telemetry.status import Status, Totals
 from kvgate.upstream import parse_metrics
 
-STATUS = Status(True, None, 0, 0, 0, 0, [], None, 0, Totals({}, {}, None, None), [], [], [])
+STATUS = Status(
+    True, None, 0, 0, 0, 0, [], None, False, None, 0, Totals({}, {}, None, None), [], [], []
+)
 
 
 def served(metrics, tenant, queue_ms):

@@ -126,8 +126,7 @@ async def test_a_refused_request_takes_from_neither_quota(quotas):
     tenant = replace(CHAT, requests_per_minute=2)
     await reserve(quotas, tenant, 1000)
     await refused(reserve(quotas, tenant, 1000))
-    assert quotas.charge_early(tenant)
-    quotas.end_early_charge(tenant, stays=False)
+    quotas.end_early_charge(quotas.charge_early(tenant), stays=False)
     await reserve(quotas, tenant, 100)
     await refused(reserve(quotas, tenant, 100))
     assert remaining(quotas, tenant) == 100

@@ -144,10 +144,10 @@ async def _held_elsewhere(cluster: Cluster) -> AsyncIterator[str]:
                 yield f"{replica.child.name}: {name} ended at {count:g}"
     async with Redis.from_url(cluster.store_url, decode_responses=True) as store:
         async for key in store.scan_iter():
-            async for name, text in store.hscan_iter(key, match="proxy:*"):
+            async for proxy, text in store.hscan_iter(key, match="proxy:*"):
                 lease = orjson.loads(text)
-                if any(lease.get(held) for held in ("sequences", "waiting", "demand")):
-                    yield f"store: {key} {name} ended at {text}"
+                if any(lease.get(name) for name in ("sequences", "waiting", "demand", "held")):
+                    yield f"store: {key} {proxy} ended at {text}"
 
 
 async def _collect(proxy: Kvgate, evidence: Evidence) -> None:

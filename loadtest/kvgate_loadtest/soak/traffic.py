@@ -13,15 +13,24 @@ from kvgate_loadtest.soak.replica import WINDOW
 from kvgate_loadtest.words import WORDS, filler
 
 GUEST = "guest"  # reloads remove it and bring it back
+_MEMBER = "script"
 TENANTS: dict[str, dict[str, Any]] = {
     "chat": {"priority": "interactive", "max_wait_seconds": 0.5, "tokens_per_minute": 10**9},
-    "agents": {"max_wait_seconds": 2, "weight": 3, "cache_salt": True, "max_kv_share": 0.5},
-    "batch": {"priority": "batch", "max_wait_seconds": 2, "max_concurrent": 8},
+    "agents": {
+        "max_wait_seconds": 2,
+        "weight": 3,
+        "cache_salt": True,
+        "max_kv_share": 0.5,
+        "tokens_per_day": 10**10,
+        "members": {_MEMBER: {"api_keys": [key_of(_MEMBER)], "max_concurrent": 6}},
+    },
+    "batch": {"priority": "batch", "max_wait_seconds": 2, "max_concurrent": 8, "min_share": 0.1},
     "metered": {"max_wait_seconds": 1, "requests_per_minute": 60, "tokens_per_minute": 10_000},
     "shadow": {"mode": "shadow"},
     GUEST: {"max_wait_seconds": 1, "max_concurrent": 4},
 }
-_TENANT_WEIGHTS = (35, 30, 15, 8, 6, 6)
+_KEY_HOLDERS = (*TENANTS, _MEMBER)
+_KEY_WEIGHTS = (35, 22, 15, 8, 6, 6, 8)
 
 
 class Leave(StrEnum):
@@ -64,16 +73,18 @@ def calls(seed: int) -> Iterator[Call]:
     draw = random.Random(f"traffic {seed}")
     prefixes = [filler(f"{seed} {index}", 40 * index) for index in range(8)]
     while True:
-        [tenant] = draw.choices(list(TENANTS), _TENANT_WEIGHTS)
+        [holder] = draw.choices(_KEY_HOLDERS, _KEY_WEIGHTS)
         [leave] = draw.choices(list(Leave), _LEAVE_WEIGHTS)
         [num_words] = draw.choices([20, 100, 1500, WINDOW], [70, 28, 1.8, 0.2])
         text = draw.choice(prefixes) + "".join(draw.choices(WORDS, k=num_words))
         streams = leave in (Leave.MID_STREAM, Leave.AT_DONE) or draw.random() < 0.6
         path, body = _request(draw, text, streams)
+        # No name, one of a few that come back, or one that is never seen again.
+        body["user"] = draw.choice([None, f"caller {draw.randrange(8)}", f"{draw.random()}"])
         is_costly = draw.random() < _COSTLY_SHARE
         raw = orjson.dumps(body | draw.choice(_COSTLY_FIELDS) if is_costly else body)
         yield Call(
-            key=key_of(tenant if draw.random() > 0.005 else "stranger"),
+            key=key_of(holder if draw.random() > 0.005 else "stranger"),
             path=path,
             body=raw if draw.random() > 0.005 else raw[:-1],
             num_sequences=body.get("n", 0),

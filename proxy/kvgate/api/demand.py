@@ -54,6 +54,7 @@ class Demand:
     body: Body  # normalised, so that vLLM reads the values that we read
     num_bytes: int
     model: str | None = None
+    user: str | None = None  # who the caller says that it acts for
     stream: bool = False
     wants_usage: bool = False  # the client itself asked for a stream's usage chunk
     n: int = 1

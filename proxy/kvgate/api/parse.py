@@ -7,7 +7,7 @@ from kvgate.api import prompts
 from kvgate.api.chat import read_chat
 from kvgate.api.codec import load_body
 from kvgate.api.demand import Chat, Demand, Trait
-from kvgate.api.fields import invalid, must_be, optional, required, take_bool, take_int
+from kvgate.api.fields import as_object, invalid, must_be, optional, required, take_bool, take_int
 from kvgate.api.messages import read_messages
 from kvgate.api.policy import FieldPolicy
 from kvgate.api.responses import read_responses
@@ -42,6 +42,7 @@ def _read_engine_fields(demand: Demand, policy: FieldPolicy) -> None:
     body = demand.body
     if demand.api.generates:
         _read_output(demand)
+    demand.user = _read_user(demand)
     demand.cache_salt = optional(body, "cache_salt", str)
     if demand.cache_salt == "":
         raise must_be("a string that is not empty", "cache_salt")
@@ -56,9 +57,25 @@ def _read_engine_fields(demand: Demand, policy: FieldPolicy) -> None:
     _gather_traits(demand)
 
 
+def _read_user(demand: Demand) -> str | None:
+    body = demand.body
+    try:
+        if demand.api.wire.is_anthropic:
+            user = as_object(body.get("metadata")).get("user_id")
+        else:
+            user = body.get("user") or body.get("safety_identifier")
+    except Refusal:  # whether such a value is a fault is for vLLM to say
+        return None
+    return user if isinstance(user, str) else None
+
+
 def _read_chat(demand: Demand, policy: FieldPolicy) -> None:
     body = demand.body
-    demand.prompts = [read_chat(body, policy)]
+    if demand.api is Api.CHAT_BATCH:
+        conversations = body.get("messages")
+        demand.prompts = prompts.read_conversations(body, conversations, policy, generates=True)
+    else:
+        demand.prompts = [read_chat(body, policy)]
     demand.add_special_tokens = take_bool(body, "add_special_tokens")
     _read_sampling(demand, echo_scores_prompt=body.get("top_logprobs", 0) is not None)
 
@@ -77,13 +94,6 @@ def _read_completions(demand: Demand, policy: FieldPolicy) -> None:
             demand.prompts[0] = first + suffix
     demand.add_special_tokens = take_bool(body, "add_special_tokens", default=True)
     _read_sampling(demand, echo_scores_prompt=body.get("logprobs") is not None)
-
-
-def _read_chat_batch(demand: Demand, policy: FieldPolicy) -> None:
-    body = demand.body
-    demand.prompts = prompts.read_conversations(body, body.get("messages"), policy, generates=True)
-    demand.add_special_tokens = take_bool(body, "add_special_tokens")
-    _read_sampling(demand, echo_scores_prompt=body.get("top_logprobs", 0) is not None)
 
 
 def _read_responses(demand: Demand, policy: FieldPolicy) -> None:
@@ -118,7 +128,7 @@ def _check_detokenize(demand: Demand, policy: FieldPolicy) -> None:
 _READERS: dict[Api, Callable[[Demand, FieldPolicy], None]] = {
     Api.CHAT: _read_chat,
     Api.COMPLETIONS: _read_completions,
-    Api.CHAT_BATCH: _read_chat_batch,
+    Api.CHAT_BATCH: _read_chat,
     Api.EMBEDDINGS: prompts.read_inputs,
     Api.CLASSIFY: prompts.read_inputs,
     Api.POOLING: prompts.read_inputs,

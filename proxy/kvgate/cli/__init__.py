@@ -10,11 +10,12 @@ from kvgate.cli.keygen import keygen
 from kvgate.cli.load import load
 from kvgate.cli.plan import plan
 from kvgate.cli.serve import serve
+from kvgate.cli.usage import usage
 
 # A traceback with local variables could show keys.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
-for command in (serve, check, plan, demo, load, keygen):
+for command in (serve, check, plan, demo, load, keygen, usage):
     app.command()(command)
 
 

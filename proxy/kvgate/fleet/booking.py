@@ -9,19 +9,21 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import monotonic
 
-from kvgate.admission import Admission, Decision, Refuse, Request, Slice, Start, Usage
+from kvgate.admission import Admission, Decision, Limit, Refuse, Request, Slice, Start, Usage
 from kvgate.outcome import Refusal
 from kvgate.settings import Tenant
 from kvgate.tenancy import Grant, Quotas
+from kvgate.tenancy.usage import Meter
 
 NOTHING = Usage(0, 0)
 _MIN_DELAY_SECONDS = 0.001  # the loop's timers count in milliseconds
 
 
 class Bookings:
-    def __init__(self, admission: Admission, quotas: Quotas) -> None:
+    def __init__(self, admission: Admission, quotas: Quotas, meter: Meter | None = None) -> None:
         self.admission = admission
         self.quotas = quotas
+        self._meter = meter
         self.listeners: dict[Request, Callable[[Decision], None]] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
@@ -33,7 +35,7 @@ class Bookings:
         The charge stays if the request turns out to be bad, or its client leaves. Otherwise it is
         taken back, and a booking makes it again together with the tokens.
         """
-        is_charged, stays = self.quotas.charge_early(tenant), True
+        charged, stays = self.quotas.charge_early(tenant), True
         try:
             yield
             stays = False
@@ -41,11 +43,14 @@ class Bookings:
             stays = refusal.outcome.status() < 500
             raise
         finally:
-            if is_charged:
-                self.quotas.end_early_charge(tenant, stays=stays)
+            self.quotas.end_early_charge(charged, stays=stays)
 
-    def check_room(self, tenant: Tenant, model: str, num_bytes: int) -> None:
-        self.admission.check_room(tenant.name, model, num_bytes)
+    def check_room(self, tenant: Tenant, member: str, model: str, num_bytes: int) -> None:
+        self.admission.check_room(tenant.name, model, num_bytes, member, tenant.member_weight)
+
+    def keep_usage(self, tenant: Tenant, member: str, model: str, usage: Usage) -> None:
+        if self._meter and usage.prompt_tokens:
+            self._meter.add(tenant, member, model, usage)
 
     def quota_headers(self, tenant: Tenant) -> dict[str, str]:
         return self.quotas.headers(tenant)
@@ -90,28 +95,34 @@ class Booking:
     def __init__(self, bookings: Bookings, request: Request, tenant: Tenant, deadline: float):
         self.request = request
         self.waited_seconds = 0.0  # for quota and room, once it has both
+        self.held_seconds = 0.0  # the same once it is closed, however it ended, slices included
         self._bookings = bookings
         self._admission = bookings.admission
         self._tenant = tenant
         self._deadline = deadline
         self._began_at = monotonic()
+        self._held_since: float | None = self._began_at
         self._grant: Grant | None = None
         self._submitted = self._has_room = False
         self._decision: Decision | None = None
         self._waiter: asyncio.Future[None] | None = None
 
     async def take_quota(self) -> None:
-        request, most = self.request, self._tenant.max_concurrent or math.inf
+        request, most = self.request, self.request.num_sequences
+        for holder in self._tenant.holders:
+            most = min(most, holder.max_concurrent or most)
         self._grant = await self._bookings.quotas.reserve(
             self._tenant,
             prompt_tokens=request.num_prompt_tokens,
             output_tokens=self._admission.forecast_output_tokens(request),
             forced=request.forced_output,
             # A list of prompts beyond the limit runs by itself.
-            num_sequences=max(request.n, int(min(request.num_sequences, most))),
+            num_sequences=max(request.n, most),
             max_wait_seconds=0 if request.shadow else max(self._deadline - self._began_at, 0),
             num_bytes=request.num_bytes,
             may_be_too_large=len(request.prompts) == 1 and not request.is_estimate,
+            member=request.member,
+            held_seconds=request.held_seconds,
         )
 
     async def next_step(self) -> Start | Slice:
@@ -130,8 +141,14 @@ class Booking:
         assert decision is not None
         if isinstance(decision, Refuse):
             raise decision.refusal
-        if not self._has_room:
-            self.waited_seconds, self._has_room = monotonic() - self._began_at, True
+        now = monotonic()
+        if self._has_room:  # since its first slice
+            self._stop_waiting(now, Limit.PREFILL)
+        else:
+            self._stop_waiting(now)
+            self.waited_seconds, self._has_room = now - self._began_at, True
+        if isinstance(decision, Slice):
+            self._held_since = now
         return decision
 
     def sliced(self, usage: Usage | None) -> None:
@@ -150,12 +167,15 @@ class Booking:
 
     def requeue(self, *, busy: bool) -> None:
         now, self._has_room = monotonic(), False
+        self._stop_waiting(now)
+        self._held_since = now
         self._admission.requeue(self.request, now, busy=busy)
         self._bookings.poll(now)
 
     def close(self, usage: Usage | None, *, is_free: bool) -> Usage:
         """Releases everything, and gives the charge. `usage` is vLLM's, of a completed answer."""
-        now, charge = monotonic(), NOTHING
+        now, charge, request = monotonic(), NOTHING, self.request
+        self._stop_waiting(now, Limit.PREFILL if self._has_room else None)
         try:
             if self._submitted:
                 self._submitted = False
@@ -165,8 +185,20 @@ class Booking:
         finally:
             if self._grant is not None:
                 self._grant.settle(charge)
+            self._bookings.keep_usage(self._tenant, request.member, request.model, charge)
             self._bookings.poll(now)
         return charge
+
+    def _stop_waiting(self, now: float, cause: Limit | None = None) -> None:
+        if self._held_since is not None:
+            seconds, self._held_since, causes = (
+                now - self._held_since,
+                None,
+                self.request.held_seconds,
+            )
+            self.held_seconds += seconds
+            if cause is not None:
+                causes[cause] = causes.get(cause, 0.0) + seconds
 
     def _decided(self, decision: Decision) -> None:
         self._decision = decision

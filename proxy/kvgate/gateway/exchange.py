@@ -18,6 +18,8 @@ from kvgate.gateway.memory import Holding
 from kvgate.outcome import Outcome, Refusal
 from kvgate.settings import Tenant
 from kvgate.telemetry import Record
+from kvgate.telemetry.held import COUNTING, add_booked, add_held
+from kvgate.telemetry.spans import Trace
 from kvgate.turns import Caller
 from kvgate.upstream import Replica
 
@@ -62,11 +64,19 @@ class Exchange:
         self.judgement: asyncio.Task[None] | None = None  # in shadow mode
         self.awaiting = Awaiting.OURSELVES
         self.since = self.arrived_at
+        self.trace: Trace | None = None
+        self._step_began_at = self.arrived_at
         self._task = asyncio.current_task()
         self._interruption: Exception | None = None
 
     def elapsed_ms(self) -> float:
         return round((monotonic() - self.arrived_at) * 1000, 1)
+
+    def end_step(self, name: str) -> None:
+        """Notes how long this step before its booking has held it. A shadow request is not held."""
+        began_at, self._step_began_at = self._step_began_at, monotonic()
+        if not (name is COUNTING and self.record.shadow):
+            add_held(self.record.held_ms, name, self._step_began_at - began_at)
 
     def wait_for(self, whom: Awaiting) -> None:
         self.awaiting, self.since = whom, monotonic()
@@ -103,6 +113,13 @@ class Exchange:
             is_free = (has_failed or outcome is Outcome.UPSTREAM_ERROR) and self.stream is None
             is_free |= outcome is Outcome.UPSTREAM_REFUSED
             self.note_usage(booking.close(self.usage, is_free=is_free))
+            self._note_wait(booking)
+
+    def _note_wait(self, booking: Booking) -> None:
+        record, request = self.record, booking.request
+        if not record.shadow:
+            record.predicted_wait_ms = round(request.predicted_wait_seconds * 1000, 1)
+            add_booked(record.held_ms, request.held_seconds, booking.held_seconds)
 
     def note_usage(self, usage: Usage) -> None:
         record = self.record

@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 from collections.abc import Mapping
 from time import monotonic
 
@@ -21,6 +22,9 @@ _MIN_UNREAD_BYTES = 64 << 10  # what a connection may buffer before its reading 
 _FIRST_GUESS_BYTES = 128 << 10
 _GROWTH = 4
 _MAX_ID_CHARS = 128
+_TRACE_PARENT = re.compile(r"[0-9a-f]{2}-([0-9a-f]{32})-")
+# From Claude Code, from Codex, and from opencode and others.
+_CONVERSATION_HEADERS = ("x-claude-code-session-id", "session-id", "session_id", "x-session-id")
 _FORWARDED = frozenset(
     {"accept", "baggage", "traceparent", "tracestate", "user-agent", "x-session-id"}
 )
@@ -87,10 +91,22 @@ def _check_size(num_bytes: int, max_bytes: int) -> None:
         raise Refusal(Outcome.BODY_TOO_LARGE, f"A request body can be at most {max_bytes} bytes.")
 
 
-def take_request_id(exchange: Exchange) -> None:
-    given = exchange.http.headers.get("X-Request-Id")
-    if given and len(given) <= _MAX_ID_CHARS and is_plain(given):
-        exchange.record.request_id = given
+def note_origin(exchange: Exchange) -> None:
+    """Puts into the record whatever lets the caller find its request there."""
+    http, record = exchange.http, exchange.record
+    headers, record.client_address = http.headers, http.remote
+    record.request_id = _plain_id(headers.get("x-request-id")) or exchange.id
+    record.forwarded_for = _plain_id(headers.get("x-forwarded-for"))
+    if (parent := headers.get("traceparent")) and (found := _TRACE_PARENT.match(parent)):
+        record.trace_id = found[1]
+    for name in _CONVERSATION_HEADERS:
+        if name in headers:
+            record.conversation_id = _plain_id(headers[name])
+            break
+
+
+def _plain_id(text: str | None) -> str | None:
+    return text if text and len(text) <= _MAX_ID_CHARS and is_plain(text) else None
 
 
 def caller_of(exchange: Exchange, tenant: Tenant, *, obeys_client: bool) -> Caller:
@@ -133,6 +149,8 @@ def forwarded_headers(exchange: Exchange) -> dict[str, str]:
         lower = name.lower()
         if (lower in _FORWARDED or lower.startswith("anthropic-")) and is_plain(value):
             headers[lower] = value
+    if exchange.trace is not None:
+        exchange.trace.hand_on(headers)
     return headers
 
 

@@ -124,6 +124,8 @@ def make_job(
         num_bytes=demand.num_bytes + sum(map(len, counted.prompts)),
         shadow=exchange.record.shadow,
         pools=_pools(demand, target),
+        member=exchange.record.member or "",
+        member_weight=tenant.member_weight,
         exact_ids=counted.exact and not is_merged,
         is_estimate=is_merged or not counted.exact,
         is_retry=exchange.http.headers.get("x-stainless-retry-count", "0") != "0",

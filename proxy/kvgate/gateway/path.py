@@ -23,6 +23,7 @@ from kvgate.gateway.unqueued import Unqueued
 from kvgate.outcome import Outcome, Refusal
 from kvgate.settings import Mode
 from kvgate.telemetry import Metrics, RequestLog
+from kvgate.telemetry.spans import Tracer
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +37,7 @@ class Gateway:
         memory: Memory,
         metrics: Metrics,
         request_log: RequestLog,
+        tracer: Tracer | None,
     ) -> None:
         self.config = config
         self.draining = False
@@ -44,6 +46,7 @@ class Gateway:
         self._memory = memory
         self._metrics = metrics
         self._request_log = request_log
+        self._tracer = tracer
         self._identity = Identity(fleet)
         self._replies = Replies(bookings)
         self._preparer = Preparer(fleet, bookings, self._identity)
@@ -86,7 +89,9 @@ class Gateway:
 
     async def handle(self, http: web.BaseRequest, head_bytes: int) -> web.StreamResponse:
         exchange = Exchange(http, self.config, head_bytes)
-        incoming.take_request_id(exchange)
+        incoming.note_origin(exchange)
+        if self._tracer is not None:
+            exchange.trace = self._tracer.start(exchange.record, http.method, http.headers)
         self.exchanges.add(exchange)
         try:
             response = await self._answer(exchange)
@@ -137,6 +142,9 @@ class Gateway:
         usage, record = exchange.usage, exchange.record
         if usage and not record.prompt_tokens:  # a shadow request that was never booked
             exchange.note_usage(usage)
+            if exchange.tenant is not None:
+                member, model = record.member or "", record.model or ""
+                self._bookings.keep_usage(exchange.tenant, member, model, usage)
         if usage and record.first_token_ms is not None:
             num_gaps = usage.output_tokens / exchange.num_sequences - 1
             if num_gaps >= 1:
@@ -144,6 +152,8 @@ class Gateway:
                 record.token_gap_ms = round(streamed_ms / num_gaps, 1)
         self._metrics.add(record)
         self._request_log.add(record)
+        if exchange.trace is not None:
+            exchange.trace.end(record)
 
 
 def shutting_down() -> Refusal:

@@ -19,6 +19,8 @@ from kvgate.gateway.job import Job, make_job
 from kvgate.gateway.targets import find_target, ready_target, unavailable
 from kvgate.outcome import Outcome, Refusal
 from kvgate.settings import Mode, Tenant
+from kvgate.telemetry.held import COUNTING, CPU, READING
+from kvgate.tenancy import member_name
 from kvgate.turns import Turns
 
 T = TypeVar("T")
@@ -35,8 +37,14 @@ class Preparer:
 
     async def read(self, exchange: Exchange) -> bytes:
         """The body, once there is the memory to hold it and the CPU to go on with it."""
-        raw = await read_body(exchange)
-        await self._cpu.enter(exchange.caller)
+        try:
+            raw = await read_body(exchange)
+        finally:
+            exchange.end_step(READING)
+        try:
+            await self._cpu.enter(exchange.caller)
+        finally:
+            exchange.end_step(CPU)
         return raw
 
     async def look_at(self, exchange: Exchange, reader: Callable[[bytes], T], raw: bytes) -> T:
@@ -52,19 +60,12 @@ class Preparer:
     async def job(self, exchange: Exchange, tenant: Tenant, api: Api, raw: bytes) -> Job:
         """A body that has to wait does so as text, and is parsed again when its turn comes."""
         parse = partial(_parse, exchange, api, raw)
-        if len(raw) > LARGE_BYTES:
-            return await self._large_job(exchange, tenant, parse)
-        demand = parse()
-        name, target = demand.model, ready_target(exchange, tenant, demand.model, self._fleet)
-        if target is not None:
-            await self._identity.check_with_vllm(exchange)
-            counter = self._counter(tenant, target, len(raw))
-            if counted := counter.count_at_once(demand):
-                return make_job(exchange, tenant, demand, target, counter, counted)
-        del demand
-        target = await self.find(exchange, tenant, name)
-        with await self._counter(tenant, target, len(raw)).places.take(exchange.caller):
-            return await self._count(exchange, tenant, parse(), target)
+        try:
+            if len(raw) > LARGE_BYTES:
+                return await self._large_job(exchange, tenant, parse)
+            return await self._small_job(exchange, tenant, parse)
+        finally:
+            exchange.end_step(COUNTING)
 
     async def find(self, exchange: Exchange, tenant: Tenant, name: str | None) -> Target:
         target = await find_target(exchange, tenant, name, self._fleet)
@@ -74,6 +75,25 @@ class Preparer:
 
     def close(self) -> None:
         self._thread.shutdown(wait=False)
+
+    async def _small_job(
+        self, exchange: Exchange, tenant: Tenant, parse: Callable[[], Demand]
+    ) -> Job:
+        demand = parse()
+        name, num_bytes = demand.model, demand.num_bytes
+        if target := ready_target(exchange, tenant, name, self._fleet):
+            await self._identity.check_with_vllm(exchange)
+            counter = self._counter(exchange, tenant, target, num_bytes)
+            if counted := counter.count_at_once(demand):
+                return make_job(exchange, tenant, demand, target, counter, counted)
+            if counter.places.is_free:
+                with await counter.places.take(exchange.caller):
+                    counted = await counter.count_in_turn(demand, exchange.caller)
+                return make_job(exchange, tenant, demand, target, counter, counted)
+        del demand
+        target = await self.find(exchange, tenant, name)
+        with await self._counter(exchange, tenant, target, num_bytes).places.take(exchange.caller):
+            return await self._count(exchange, tenant, parse(), target)
 
     async def _large_job(
         self, exchange: Exchange, tenant: Tenant, parse: Callable[[], Demand]
@@ -91,17 +111,19 @@ class Preparer:
     async def _count(
         self, exchange: Exchange, tenant: Tenant, demand: Demand, target: Target
     ) -> Job:
-        counter = self._counter(tenant, target, demand.num_bytes)
+        counter = self._counter(exchange, tenant, target, demand.num_bytes)
         counted = await counter.count(demand, exchange.caller)
         return make_job(exchange, tenant, demand, target, counter, counted)
 
-    def _counter(self, tenant: Tenant, target: Target, num_bytes: int) -> Counter:
+    def _counter(
+        self, exchange: Exchange, tenant: Tenant, target: Target, num_bytes: int
+    ) -> Counter:
         """Refuses what would be counted in vain."""
         counter = self._fleet.counters.get(target.model)
         if counter is None or not target.reachable:
             raise unavailable(self._fleet)
         if tenant.mode is not Mode.SHADOW:
-            self._bookings.check_room(tenant, target.model, num_bytes)
+            self._bookings.check_room(tenant, exchange.record.member or "", target.model, num_bytes)
         return counter
 
     async def _in_thread(self, work: Callable[[], T]) -> T:
@@ -116,4 +138,7 @@ def _parse(exchange: Exchange, api: Api, raw: bytes) -> Demand:
         )
     demand = parse_request(api, raw, exchange.config.fields)
     exchange.record.stream = demand.stream
+    if demand.user and exchange.tenant and exchange.record.member is None:
+        exchange.record.member = member_name(exchange.tenant, demand.user)
+    demand.user = None  # it may be as long as the body
     return demand

@@ -54,6 +54,8 @@ class Replies:
         headers = self.headers(exchange, outcome, JSON)
         if refusal.is_final:
             headers["x-should-retry"] = "false"
+            if refusal.retry_after_seconds is not None:
+                headers["Retry-After"] = str(math.ceil(refusal.retry_after_seconds))
         elif status in (429, 503):
             headers |= retry_headers(refusal.retry_after_seconds)
         elif outcome is Outcome.METHOD_NOT_ALLOWED:

@@ -12,6 +12,7 @@ from kvgate.settings import Mode
 
 MODELS_PATH = "/v1/models"
 VERSION_PATH = "/version"
+_MAX_PATH_CHARS = 200
 
 # What changes or inspects the server itself, as of vLLM 0.35. Shadow mode passes none of these.
 _CONTROLS = re.compile(
@@ -39,15 +40,21 @@ def find_route(exchange: Exchange) -> Route:
         route, name = Route.MODELS, MODELS_PATH
     elif path == VERSION_PATH:
         route, name = Route.VERSION, path
-    elif _is_passed(exchange):
-        return Route.PASSED
     else:
+        exchange.record.path = _shown_path(exchange)
+        if _is_passed(exchange):
+            return Route.PASSED
         raise Refusal(Outcome.ROUTE_NOT_FOUND, _advice(path))
     exchange.record.route = name
     if http.method != (method := allowed_method(path)):
         hint = " For a browser, list its origin in allowed_origins." * (http.method == "OPTIONS")
         raise Refusal(Outcome.METHOD_NOT_ALLOWED, f"This route takes {method}.{hint}")
     return route
+
+
+def _shown_path(exchange: Exchange) -> str:
+    """For the log. The query is left out, since some clients put their key there."""
+    return exchange.http.rel_url.raw_path[:_MAX_PATH_CHARS].encode(errors="replace").decode()
 
 
 def allowed_method(path: str) -> str:

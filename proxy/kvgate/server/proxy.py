@@ -22,15 +22,18 @@ from kvgate.gateway.path import Gateway, shutting_down
 from kvgate.gateway.watchdog import Watchdog
 from kvgate.server import admin
 from kvgate.server.connections import Connections
-from kvgate.server.listener import connections_allowed, listen, open_port
+from kvgate.server.listener import StartupError, connections_allowed, listen, open_port
 from kvgate.server.reports import Reports
 from kvgate.server.views import model_views, quota_waits, tenant_views, upstream_views
 from kvgate.settings import Settings, SettingsError
 from kvgate.settings.model import Admin, Listen
 from kvgate.telemetry import Metrics, RequestLog
 from kvgate.telemetry.request_log import write_stdout
+from kvgate.telemetry.spans import tracer_from_environment
 from kvgate.telemetry.status import DrainingView, Status
-from kvgate.tenancy import Quotas, Store
+from kvgate.tenancy import Budgets, Quotas, Store
+from kvgate.tenancy.budgets import has_budget
+from kvgate.tenancy.usage import Meter, UsageError, keeper_for
 from kvgate.upstream import open_session
 
 log = logging.getLogger(__name__)
@@ -54,12 +57,16 @@ class Proxy:
         self._port = open_port(self._handle, max_connections=0)
         self.memory = Memory(0, 0)  # both get their limits from the settings, below
         self._store = Store(settings.store) if settings.store else None
-        self._quotas = Quotas(self._store)
-        self._bookings = Bookings(Admission(), self._quotas)
+        self._meter = Meter(keeper) if (keeper := keeper_for(settings)) else None
+        self._budgets = Budgets(self._meter) if self._meter else None
+        self._quotas = Quotas(self._store, budgets=self._budgets)
+        self._bookings = Bookings(Admission(), self._quotas, self._meter)
+        self._tracer = tracer_from_environment()
         self._request_log = RequestLog(write_log)
         self.metrics = Metrics(
             partial(self.status, with_tenants=False), lambda: self._gateway.config.tenants
         )
+        self.metrics.budgets = self._budgets
         self.fleet = Fleet(settings, self._session, self._bookings, self.spawn)
         self._gateway = Gateway(
             self._apply(Config(settings)),
@@ -68,6 +75,7 @@ class Proxy:
             self.memory,
             self.metrics,
             self._request_log,
+            self._tracer,
         )
         self._watchdog = Watchdog(self._gateway.exchanges)
         self.reports = Reports(self.metrics, self._quotas, lambda: self._gateway.config.tenants)
@@ -79,6 +87,14 @@ class Proxy:
             if self._store:
                 await self._store.start()
                 stack.push_async_callback(self._store.close)
+            if self._meter:
+                try:
+                    await self._meter.start()
+                except UsageError as error:
+                    raise StartupError(f"{error}. Check state_dir.") from None
+                stack.push_async_callback(self._meter.close)
+            if self._tracer:
+                stack.push_async_callback(asyncio.to_thread, self._tracer.close)
             stack.push_async_callback(self._stop_work)
             self.port = await self._listen(stack, self._port, self._started_with.listen)
             pages = admin.admin_handler(self.reports, self.metrics, lambda: self.problem)
@@ -123,6 +139,8 @@ class Proxy:
         config = Config(settings)
         if config.keyring.open != self._gateway.config.keyring.open:
             raise SettingsError("Going between no tenants and some takes a restart.")
+        if self._meter is None and any(map(has_budget, config.tenants.values())):
+            raise SettingsError("A budget needs state_dir or a store, which takes a restart.")
         for name in _fixed_settings(self._started_with, settings):
             log.warning("The change to %s takes effect at the next restart.", name)
         self._gateway.config = self._apply(config)
@@ -157,6 +175,8 @@ class Proxy:
             memory_bytes=self.memory.num_bytes,
             draining=[DrainingView(each.name, each.num_calls) for each in self.fleet.draining],
             store_up=self._store.up if self._store else None,
+            keeps_usage=self._meter is not None,
+            usage_problem=self._meter.problem if self._meter else None,
             num_log_lines_dropped=self._request_log.num_dropped,
             totals=self.metrics.totals(),
             models=model_views(self.fleet, models),
@@ -178,6 +198,8 @@ class Proxy:
         settings = config.settings
         limits = self._quotas.queue_limits = settings.queue.limits
         self._bookings.admission.configure((t.policy for t in config.tenants.values()), limits)
+        if self._budgets:
+            self._budgets.configure(config.tenants.values())
         num_connections = connections_allowed(settings.max_connections)
         self.memory.max_requests = self._port.max_connections = num_connections
         self.memory.max_bytes = settings.max_memory_bytes
@@ -204,7 +226,8 @@ class Proxy:
 
 def _fixed_settings(old: Settings, new: Settings) -> list[str]:
     """The changed settings that a running process cannot take on."""
-    names = [n for n in ("listen", "admin", "store") if getattr(old, n) != getattr(new, n)]
+    fixed = ("listen", "admin", "store", "state_dir")
+    names = [name for name in fixed if getattr(old, name) != getattr(new, name)]
     if old.timeouts.connect_seconds != new.timeouts.connect_seconds:
         names.append("timeouts.connect_seconds")
     return names

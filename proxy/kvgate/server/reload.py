@@ -7,6 +7,7 @@ from pathlib import Path
 
 from kvgate.server.proxy import Proxy
 from kvgate.settings import Settings, SettingsError
+from kvgate.settings.changes import changes
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +42,7 @@ class Reloader:
 
     async def _reload(self) -> None:
         self._tried = await asyncio.to_thread(self._read)
+        old = self._proxy.settings
         try:
             self._proxy.reconfigure(await asyncio.to_thread(self._load))
         except SettingsError as error:
@@ -50,8 +52,9 @@ class Reloader:
             log.exception("Keeping the old settings, since reading the new ones failed.")
             self._proxy.metrics.reload_refused()
         else:
-            log.info("Reloaded the settings.")
-            self._proxy.metrics.reloaded([])
+            changed = await asyncio.to_thread(changes, old, self._proxy.settings)
+            log.info("Reloaded the settings. %s.", "; ".join(changed) or "Nothing has changed")
+            self._proxy.metrics.reloaded(changed)
             self._secret_files = self._proxy.settings.secret_files
             # A file that has changed since it was loaded still differs from what was tried.
             now = await asyncio.to_thread(self._read)

@@ -2,6 +2,7 @@
 
 from kvgate.settings.errors import SettingsError
 from kvgate.settings.load import load_settings
+from kvgate.settings.members import Member
 from kvgate.settings.model import (
     Limits,
     ModelSettings,
@@ -12,12 +13,14 @@ from kvgate.settings.model import (
     UpstreamSettings,
 )
 from kvgate.settings.secrets import key_digest
-from kvgate.settings.tenants import DEFAULT_TENANT, ContextOverflow, Mode, Tenant
+from kvgate.settings.tenants import DEFAULT_TENANT, ContextOverflow, Holder, Mode, Tenant
 
 __all__ = [
     "DEFAULT_TENANT",
     "ContextOverflow",
+    "Holder",
     "Limits",
+    "Member",
     "Mode",
     "ModelSettings",
     "QueueSettings",

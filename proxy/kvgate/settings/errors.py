@@ -3,7 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 from pydantic import BaseModel
 from pydantic_core import ErrorDetails
@@ -71,6 +71,7 @@ def _unknown_key(path: KeyPath, root: type[BaseModel]) -> str:
     parent, key = path[:-1], str(path[-1])
     known = list(_section_at(parent, root).model_fields)
     homes = [prefix for prefix, section in sections(root) if key in section.model_fields]
+    homes = [home for home in homes if len(home) <= 1] or homes  # a tenant's key before a member's
     if (match := closest(key, known)) and not (homes and not closest(key, known, cutoff=0.9)):
         hint = f"did you mean {match}?"
     elif homes:
@@ -92,13 +93,21 @@ def _inner_section(annotation: Any) -> type[BaseModel] | None:
     return next(filter(None, map(_inner_section, get_args(annotation))), None)
 
 
-def sections(root: type[BaseModel]) -> Iterator[tuple[KeyPath, type[BaseModel]]]:
-    yield (), root
+def sections(
+    root: type[BaseModel], path: KeyPath = ()
+) -> Iterator[tuple[KeyPath, type[BaseModel]]]:
+    """Each section, by a path that leaves out names and indexes."""
+    yield path, root
     for name, field in root.model_fields.items():
         if section := _inner_section(field.annotation):
-            yield (name,), section
+            yield from sections(section, (*path, name))
 
 
 def _section_at(path: KeyPath, root: type[BaseModel]) -> type[BaseModel]:
-    # Sections do not nest: below the first key there are only names and indexes.
-    return dict(sections(root))[path[:1]]
+    if not path:
+        return root
+    annotation = root.model_fields[str(path[0])].annotation
+    section = _inner_section(annotation)
+    assert section is not None
+    has_entries = get_origin(annotation) in (dict, tuple)  # each under a name or an index
+    return _section_at(path[1 + has_entries :], section)

@@ -15,7 +15,7 @@ from pydantic import (
 )
 
 from kvgate.admission.messages import QueueLimits
-from kvgate.settings import urls
+from kvgate.settings import tenant_rules, urls
 from kvgate.settings.errors import Conflict
 from kvgate.settings.secrets import Secret, UpstreamKey
 from kvgate.settings.tenants import (
@@ -31,6 +31,7 @@ from kvgate.settings.values import (
     Bytes,
     Count,
     ExistingFile,
+    Located,
     Name,
     Names,
     OneOrMany,
@@ -219,6 +220,10 @@ class Settings(Section):
     """Other paths to pass on to vLLM, such as `/v1/audio/transcriptions`. `*` matches any text.
     Each call needs a key and counts as one request, but not in tokens."""
 
+    state_dir: Located | None = None
+    """A folder in which one proxy keeps usage, so that budgets outlive a restart. It is made if
+    it is missing. With a `store`, usage is kept there instead."""
+
     listen: Listen = Listen()
     admin: Admin = Admin()
     upstreams: Annotated[tuple[UpstreamSettings, ...], OneOrMany] = ()
@@ -295,25 +300,10 @@ class Settings(Section):
         return self
 
     @model_validator(mode="after")
-    def _keys_name_one_tenant(self) -> Self:
-        owners: dict[SecretStr, str] = {}
-        for name, tenant in self.tenants.items():
-            for index, digest in enumerate(tenant.api_keys):
-                if owners.setdefault(digest, name) != name:
-                    cause = f"is also a key of the tenant {owners[digest]}"
-                    raise Conflict(("tenants", name, "api_keys", index), cause)
-        return self
-
-    @model_validator(mode="after")
-    def _tenants_can_be_identified(self) -> Self:
-        if self.tenant_header and not self.tenants:
-            raise Conflict(("tenant_header",), "needs tenants to name")
-        for name, tenant in self.tenants.items():
-            if tenant.api_keys:
-                continue
-            if not self.tenant_header:
-                raise Conflict(("tenants", name), "needs api_keys; `kvgate keygen` makes one")
-            if tenant.inherit(self.tenant_defaults).cache_salt is True:
-                cause = "has no keys to derive a cache_salt from: give a secret in place of true"
-                raise Conflict(("tenants", name), cause)
+    def _tenants_agree(self) -> Self:
+        tenants = {name: each.inherit(self.tenant_defaults) for name, each in self.tenants.items()}
+        tenant_rules.check_keys(tenants, self.tenant_header)
+        tenant_rules.check_shares(tenants)
+        if not (self.state_dir or self.store):
+            tenant_rules.check_no_budget(self.tenant_defaults, self.tenants)
         return self

@@ -1,6 +1,7 @@
 """What can be set for a tenant, and the tenant that results once defaults are applied."""
 
 import hmac
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Annotated, Any
@@ -8,8 +9,10 @@ from typing import Annotated, Any
 from pydantic import Field, SecretStr, ValidationInfo, field_validator
 
 from kvgate.admission.messages import Priority, TenantPolicy
+from kvgate.settings.errors import KeyPath
+from kvgate.settings.members import Member, MemberDefaults, MemberSettings
 from kvgate.settings.secrets import KeyDigest, resolve
-from kvgate.settings.values import AnyCase, Count, Names, OneOrMany, Section, Wait
+from kvgate.settings.values import AnyCase, Count, Name, Names, OneOrMany, Section, Wait, Weight
 
 DEFAULT_TENANT = "default"
 
@@ -47,6 +50,25 @@ class Tenant:
     on_context_overflow: ContextOverflow = ContextOverflow.REJECT
     mode: Mode = Mode.ENFORCE
     cache_salt: str | None = field(default=None, repr=False)  # hex, ready to send
+    min_share: float = 0.0
+    tokens_per_day: int | None = None
+    tokens_per_month: int | None = None
+    members: Mapping[str, Member] = field(default_factory=dict, hash=False, repr=False)
+    member: Member | None = None  # the one whose key a request came with
+
+    @property
+    def account(self) -> str:
+        """The name under which its use is kept."""
+        return self.name
+
+    @property
+    def holders(self) -> "tuple[Holder, ...]":
+        """Whose limits apply to a request, the narrowest first."""
+        return (self,) if self.member is None else (self.member, self)
+
+    @property
+    def member_weight(self) -> float:
+        return 1.0 if self.member is None else self.member.weight
 
     @property
     def policy(self) -> TenantPolicy:
@@ -61,7 +83,11 @@ class Tenant:
             max_kv_share=self.max_kv_share,
             patient=self.patient,
             max_token_gap_seconds=None if gap_ms is None else gap_ms / 1000,
+            min_share=self.min_share,
         )
+
+
+Holder = Tenant | Member  # of limits
 
 
 class TenantDefaults(Section):
@@ -70,8 +96,12 @@ class TenantDefaults(Section):
     priority: Annotated[Priority, AnyCase] = Priority.STANDARD
     """`interactive`, `standard` or `batch`. Higher classes start first."""
 
-    weight: Annotated[float, Field(ge=1e-6, le=1e9)] = 1.0
+    weight: Weight = 1.0
     """Its share of service among the backlogged tenants of its class."""
+
+    min_share: Annotated[float, Field(ge=0, le=1)] | None = None
+    """The fraction of a model's service that it gets while it has work waiting, whatever the
+    classes. Others use it meanwhile. The tenants' shares may add up to 1 at most."""
 
     max_wait_seconds: Wait | None = None
     """The longest wait before a request starts, prefill not included.
@@ -92,8 +122,14 @@ class TenantDefaults(Section):
     tokens_per_minute: Count | None = None
     """The quota of prompt and output tokens."""
 
+    tokens_per_day: Count | None = None
+    """The budget of prompt and output tokens for each day, in UTC. Needs `state_dir` or `store`."""
+
+    tokens_per_month: Count | None = None
+    """The same for each calendar month."""
+
     cached_token_weight: Annotated[float, Field(ge=0, le=1)] = 1.0
-    """What a cached prompt token costs in that quota, from 0 to 1."""
+    """What a cached prompt token costs in quotas and budgets, from 0 to 1."""
 
     max_concurrent: Count | None = None
     """Sequences running at once. `n` and prompt lists multiply."""
@@ -117,6 +153,8 @@ class TenantDefaults(Section):
     """Gives it a prefix cache of its own. `true` derives the salt from its first key,
     so add new keys at the end. A secret keeps the salt the same when that key goes."""
 
+    member_defaults: MemberDefaults = MemberDefaults()
+
     @field_validator("cache_salt", mode="before")
     @classmethod
     def _switch_or_secret(cls, value: Any, info: ValidationInfo) -> bool | SecretStr:
@@ -132,9 +170,23 @@ class TenantSettings(TenantDefaults):
     api_keys: Annotated[tuple[KeyDigest, ...], OneOrMany] = ()
     """Its keys, each a secret or `sha256:HEX`."""
 
+    members: dict[Name, MemberSettings] = Field(default_factory=dict)
+
     def inherit(self, defaults: TenantDefaults) -> "TenantSettings":
         inherited = defaults.model_fields_set - self.model_fields_set
-        return self.model_copy(update={name: getattr(defaults, name) for name in inherited})
+        update = {name: getattr(defaults, name) for name in inherited}
+        if "member_defaults" in defaults.model_fields_set & self.model_fields_set:
+            own = self.member_defaults.model_dump(exclude_unset=True)
+            update["member_defaults"] = defaults.member_defaults.model_copy(update=own)
+        return self.model_copy(update=update)
+
+    def all_keys(self) -> list[tuple[KeyPath, SecretStr]]:
+        """Its own and then its members', each with its place in these settings."""
+        keys: list[tuple[KeyPath, SecretStr]]
+        keys = [(("api_keys", index), key) for index, key in enumerate(self.api_keys)]
+        for name, member in self.members.items():
+            keys += [(("members", name, "api_keys", i), k) for i, k in enumerate(member.api_keys)]
+        return keys
 
     def resolve(self, name: str, *, on_context_overflow: ContextOverflow, mode: Mode) -> Tenant:
         max_wait = self.max_wait_seconds
@@ -163,6 +215,13 @@ class TenantSettings(TenantDefaults):
             on_context_overflow=self.on_context_overflow or on_context_overflow,
             mode=self.mode or mode,
             cache_salt=self._salt(name),
+            min_share=self.min_share or 0.0,
+            tokens_per_day=self.tokens_per_day,
+            tokens_per_month=self.tokens_per_month,
+            members={
+                key: member.resolve(name, key, self.member_defaults)
+                for key, member in self.members.items()
+            },
         )
 
     def _salt(self, name: str) -> str | None:

@@ -114,9 +114,11 @@ Count = Annotated[int, Field(gt=0, le=10**12), WholeNumber]
 Bytes = Annotated[int, Field(gt=0, le=2**50), BeforeValidator(_byte_size)]
 Port = Annotated[int, Field(ge=0, le=65535), WholeNumber]
 Seconds = Annotated[float, Field(gt=0, le=10**7)]
+Weight = Annotated[float, Field(ge=1e-6, le=1e9)]
 Wait = Annotated[float, Field(ge=0, le=10**7)]
 Name = Annotated[
     str, StringConstraints(strip_whitespace=True, min_length=1), AfterValidator(_printable)
 ]
 Names = Annotated[frozenset[Name], OneOrMany]
+Located = Annotated[Path, AfterValidator(locate)]
 ExistingFile = Annotated[Path, AfterValidator(_existing_file)]

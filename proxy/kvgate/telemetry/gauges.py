@@ -126,6 +126,9 @@ def _process(status: Status) -> Iterator[Metric]:
     for name in {each.name for each in status.draining}:
         draining.add_metric([name], sum(e.num_running for e in status.draining if e.name == name))
     yield draining
+    if status.keeps_usage:
+        text = "Whether the last batch of usage was saved."
+        yield GaugeMetricFamily("kvgate_usage_saved", text, status.usage_problem is None)
     if status.store_up is not None:
         yield GaugeMetricFamily(
             "kvgate_store_up", "Whether the shared store answers.", status.store_up

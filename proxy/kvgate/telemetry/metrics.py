@@ -14,6 +14,7 @@ from prometheus_client import (
 
 from kvgate.outcome import Outcome
 from kvgate.settings import Tenant
+from kvgate.telemetry.budgets import budgets_text
 from kvgate.telemetry.gauges import Gauges
 from kvgate.telemetry.harm import harms_of
 from kvgate.telemetry.history import History
@@ -21,6 +22,7 @@ from kvgate.telemetry.history.events import Tone
 from kvgate.telemetry.record import Record
 from kvgate.telemetry.series import Series, queues_text, series_text
 from kvgate.telemetry.status import Status, Totals
+from kvgate.tenancy import Budgets
 
 
 class Metrics:
@@ -34,6 +36,7 @@ class Metrics:
         self._series: dict[tuple[str, str], Series] = {}
         self._series_of_tenant: dict[str, list[Series]] = {}
         self._all = Series("", "")
+        self.budgets: Budgets | None = None
         self.count_mismatches = Counter(
             "kvgate_count_mismatches",
             "Exact prompt counts that vLLM's usage contradicted.",
@@ -101,6 +104,8 @@ class Metrics:
         yield generate_latest(Gauges(status)).decode()
         yield from queues_text(self._tenants(), status)
         yield from series_text(list(self._series.values()))
+        if self.budgets:
+            yield from budgets_text(self.budgets.tenants, self.budgets.status)
 
     def _new_series(self, tenant: str, model: str) -> Series:
         series = self._series[tenant, model] = Series(tenant, model)

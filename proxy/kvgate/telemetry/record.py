@@ -1,6 +1,6 @@
 """What is kept of a request."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 
 from kvgate.outcome import Outcome
@@ -8,12 +8,21 @@ from kvgate.outcome import Outcome
 
 @dataclass
 class Record:
-    """A line of the request log. Its fields are public. Only `request_id` is a client's text."""
+    """A line of the request log. Its fields are public.
+
+    The ids, `forwarded_for`, `path` and `member` are a client's text, so none may become a label.
+    """
 
     time: datetime
     request_id: str
+    trace_id: str | None = None
+    conversation_id: str | None = None
+    client_address: str | None = None
+    forwarded_for: str | None = None
     route: str | None = None
+    path: str | None = None  # only if it is not one of kvgate's own routes
     tenant: str | None = None
+    member: str | None = None
     model: str | None = None  # the base model
     adapter: str | None = None
     stream: bool = False
@@ -29,6 +38,8 @@ class Record:
     cached_tokens: int = 0
     output_tokens: int = 0
     usage_estimated: bool = False
+    predicted_wait_ms: float | None = None
+    held_ms: dict[str, float] = field(default_factory=dict)  # by cause
     queue_ms: float | None = None
     first_token_ms: float | None = None
     token_gap_ms: float | None = None  # the mean, of a stream that ran to its end

@@ -84,14 +84,14 @@ _HISTOGRAMS: list[tuple[str, str, Callable[[Series], Histogram]]] = [
 
 def series_text(all_series: list[Series]) -> Iterator[str]:
     for name, text, label, tally_of in _COUNTERS:
-        yield _header(f"{name}_total", text, "counter")
+        yield header(f"{name}_total", text, "counter")
         for series in all_series:
             yield "".join(
                 f'kvgate_{name}_total{{{label}="{value}",{series.labels}}} {count}.0\n'
                 for value, count in tally_of(series).items()
             )
     for name, text, histogram_of in _HISTOGRAMS:
-        yield _header(name, text, "histogram")
+        yield header(name, text, "histogram")
         for series in all_series:
             yield histogram_of(series).text(f"kvgate_{name}", series.labels)
 
@@ -110,15 +110,19 @@ def queues_text(tenants: Iterable[str], status: Status) -> Iterator[str]:
         ("requests_waiting_for_quota", "Of those, the ones that wait for quota.", for_quota, []),
         ("requests_running", "Requests inside vLLM.", running, tenants),
     ):
-        yield _header(name, text, "gauge")
+        yield header(name, text, "gauge")
         every = ((model.name, tenant) for model in status.models for tenant in zeros)
         for key in chain(counts, (key for key in every if key not in counts)):
             yield f"kvgate_{name}{{{_labels(key[1], key[0])}}} {counts.get(key, 0)}.0\n"
 
 
-def _header(name: str, text: str, kind: str) -> str:
+def header(name: str, text: str, kind: str) -> str:
     return f"# HELP kvgate_{name} {text}\n# TYPE kvgate_{name} {kind}\n"
 
 
 def _labels(tenant: str, model: str) -> str:
-    return f'model="{model.translate(_ESCAPES)}",tenant="{tenant.translate(_ESCAPES)}"'
+    return f'model="{escaped(model)}",tenant="{escaped(tenant)}"'
+
+
+def escaped(label_value: str) -> str:
+    return label_value.translate(_ESCAPES)

@@ -92,6 +92,8 @@ class Status:
     memory_bytes: int  # that requests hold, of limits.max_memory_bytes
     draining: list[DrainingView]
     store_up: bool | None  # None without a store
+    keeps_usage: bool
+    usage_problem: str | None  # why usage cannot be saved
     num_log_lines_dropped: int
     totals: Totals
     models: list[ModelView]

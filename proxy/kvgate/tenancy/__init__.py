@@ -1,7 +1,20 @@
-"""Who is asking and what they may use: keys, quotas, and the store that proxies share."""
+"""Who is asking and what they may use: keys, quotas, budgets, and the store that proxies share."""
 
+from kvgate.tenancy.budgets import Budgets, BudgetStatus
 from kvgate.tenancy.keys import Keyring, client_key, new_key
+from kvgate.tenancy.names import member_name
 from kvgate.tenancy.quotas import Grant, Quotas, QuotaStatus
 from kvgate.tenancy.store import Store
 
-__all__ = ["Grant", "Keyring", "QuotaStatus", "Quotas", "Store", "client_key", "new_key"]
+__all__ = [
+    "BudgetStatus",
+    "Budgets",
+    "Grant",
+    "Keyring",
+    "QuotaStatus",
+    "Quotas",
+    "Store",
+    "client_key",
+    "member_name",
+    "new_key",
+]

@@ -1,4 +1,4 @@
-"""One tenant's quota state in this proxy. Pure: `now` comes in as an argument.
+"""A tenant's or a member's quota state in this proxy. Pure: `now` is an argument.
 
 Without a store this is the whole truth. With one it mirrors the store, so that the proxy can carry
 on from the last known levels if the store goes away, and can restore them if it comes back empty.
@@ -7,7 +7,7 @@ on from the last known levels if the store goes away, and can restore them if it
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from kvgate.settings import Tenant
+from kvgate.settings import Holder
 
 
 class Shortage(StrEnum):
@@ -18,7 +18,7 @@ class Shortage(StrEnum):
 
 @dataclass(slots=True)
 class Claim:
-    """What one request takes from its tenant's limits."""
+    """What one request takes from one account's limits."""
 
     tokens: int
     num_sequences: int
@@ -66,6 +66,7 @@ class Bucket:
 @dataclass(eq=False, slots=True)
 class Account:
     name: str
+    is_member: bool = False
     requests: Bucket = field(default_factory=Bucket)
     tokens: Bucket = field(default_factory=Bucket)
     max_concurrent: int | None = None
@@ -76,17 +77,21 @@ class Account:
     def limited(self) -> bool:
         return bool(self.requests.per_minute or self.tokens.per_minute or self.max_concurrent)
 
-    def set_limits(self, tenant: Tenant, now: float) -> None:
-        self.requests.set_limit(tenant.requests_per_minute, now)
-        self.tokens.set_limit(tenant.tokens_per_minute, now)
-        self.max_concurrent = tenant.max_concurrent
+    def set_limits(self, holder: Holder, now: float) -> None:
+        self.requests.set_limit(holder.requests_per_minute, now)
+        self.tokens.set_limit(holder.tokens_per_minute, now)
+        self.max_concurrent = holder.max_concurrent
 
     def try_take(self, claim: Claim, now: float) -> Shortage | None:
-        """Takes all of the claim or none. One proxy's concurrency is the admission core's job."""
+        """Takes all of the claim or none. In one proxy, admission limits a tenant's concurrency."""
         if self.requests.seconds_until(1, now):
             return Shortage.REQUESTS
         if self.tokens.seconds_until(claim.tokens, now):
             return Shortage.TOKENS
+        if self.is_member and self.max_concurrent:
+            wanted = min(claim.num_sequences, self.max_concurrent)
+            if wanted and self.num_sequences + wanted > self.max_concurrent:
+                return Shortage.SEQUENCES
         self.requests.add(1, now)
         self.tokens.add(claim.tokens, now)
         self.hold(claim)

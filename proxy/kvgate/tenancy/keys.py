@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Mapping
+from dataclasses import replace
 
 from kvgate.outcome import Outcome, Refusal
 from kvgate.settings import DEFAULT_TENANT, Settings, Tenant, key_digest
@@ -28,13 +29,19 @@ class Keyring:
         self._tenant_header = settings.tenant_header
         self._by_name = settings.resolved_tenants()
         # Looking up a hash takes no time that depends on how much of a key was right.
-        self._by_digest = {
-            digest.get_secret_value(): self._by_name[name]
-            for name, tenant in settings.tenants.items()
-            for digest in tenant.api_keys
-        }
+        self._by_digest: dict[str, Tenant] = {}
+        for name, given in settings.tenants.items():
+            tenant = self._by_name[name]
+            self._by_digest |= {digest.get_secret_value(): tenant for digest in given.api_keys}
+            for member in tenant.members.values():
+                holder, digests = (
+                    replace(tenant, member=member),
+                    given.members[member.name].api_keys,
+                )
+                self._by_digest |= {digest.get_secret_value(): holder for digest in digests}
 
     def identify(self, headers: Mapping[str, str]) -> Tenant:
+        """For a named member's key, the tenant's `member` is set."""
         if self.open:
             return self._by_name[DEFAULT_TENANT]
         if self._tenant_header and (name := headers.get(self._tenant_header, "").strip()):

@@ -1,4 +1,4 @@
-"""Tenant quotas: reserve before a request runs, and settle on what it really used."""
+"""Tenants' and members' limits: reserve before a request runs, and settle on what it used."""
 
 import asyncio
 import contextlib
@@ -6,106 +6,100 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 
-from kvgate.admission.messages import Priority, QueueLimits, Usage
-from kvgate.settings import Tenant
+from kvgate.admission.messages import Limit, Priority, QueueLimits, Usage
+from kvgate.settings import Holder, Member, Tenant
 from kvgate.tenancy import refusals
-from kvgate.tenancy.account import Account, Bucket, Claim, Shortage
+from kvgate.tenancy.account import Account, Claim, Shortage
+from kvgate.tenancy.budgets import Budgets, BudgetStatus
+from kvgate.tenancy.line import Line
 from kvgate.tenancy.store import Store
+from kvgate.turns import Caller
 
+QUOTA = "quota"  # what a request is said to be held by, beside admission's limits
 # What another proxy frees is seen only by asking the store again.
 _STORE_POLL_SECONDS = 0.05
 
 
 @dataclass(frozen=True, slots=True)
 class QuotaStatus:
-    """The fraction of each allowance in use: above 1 in debt, None without that quota."""
-
+    # The fraction of each allowance in use: above 1 in debt, None without that quota.
     requests_used: float | None
     tokens_used: float | None
+    budgets: list[BudgetStatus] = field(default_factory=list)  # its own, then its members'
 
 
 class Grant:
-    """A request's hold on its tenant's limits."""
+    """A request's hold on its tenant's limits, and on its member's."""
 
-    def __init__(self, release: Callable[[float], None], cached_token_weight: float) -> None:
-        self._release: Callable[[float], None] | None = release
+    def __init__(self, cached_token_weight: float) -> None:
+        self.releases: list[Callable[[float | None], None]] = []  # each takes the tokens to charge
         self._cached_token_weight = cached_token_weight
 
     def settle(self, usage: Usage) -> None:
         """Charges `usage` in place of the reservation. Only the first call counts."""
-        release, self._release = self._release, None
-        if release:
-            cached = min(usage.cached_tokens or 0, usage.prompt_tokens)
-            discount = cached * (1 - self._cached_token_weight)
-            release(usage.prompt_tokens - discount + usage.output_tokens)
+        cached = min(usage.cached_tokens or 0, usage.prompt_tokens)
+        discount = cached * (1 - self._cached_token_weight)
+        while self.releases:
+            self.releases.pop()(usage.prompt_tokens - discount + usage.output_tokens)
+
+    def cancel(self) -> None:
+        """As if it had never been made: it does not even count as a request."""
+        while self.releases:
+            self.releases.pop()(None)
 
 
 @dataclass(slots=True)
-class _Line:
-    """A tenant's waiting requests, in order of arrival, so small ones cannot starve a large one."""
-
-    account: Account
-    head: asyncio.Lock = field(default_factory=asyncio.Lock)
-    changed: asyncio.Event = field(default_factory=asyncio.Event)
-    shortage: Shortage = Shortage.TOKENS  # what the head last lacked
-    num_requests: int = 0
-    num_bytes: int = 0
-    least_tokens: int = 0
-
-    @contextlib.contextmanager
-    def joined(self, num_bytes: int, least_tokens: int) -> Iterator[None]:
-        self.num_requests += 1
-        self.num_bytes += num_bytes
-        self.least_tokens += least_tokens
-        try:
-            yield
-        finally:
-            self.num_requests -= 1
-            self.num_bytes -= num_bytes
-            self.least_tokens -= least_tokens
-
-    def least_waits(self, least_tokens: int, now: float) -> dict[Shortage, float]:
-        """A newcomer's wait for each quota, if every running request were refunded in full."""
-        account = self.account
-        ahead = self.least_tokens - account.unsettled_tokens
-        return {
-            Shortage.REQUESTS: account.requests.seconds_until(1, now, ahead=self.num_requests),
-            Shortage.TOKENS: account.tokens.seconds_until(least_tokens, now, ahead=ahead),
-        }
+class _Ask:
+    tenant: Tenant
+    member: str
+    least_tokens: int
+    forecast_tokens: int
+    num_sequences: int
+    num_bytes: int
+    deadline: float
+    held_seconds: dict[str, float]
 
 
 class Quotas:
-    """State is kept by tenant name and limits come with each call, so a reload resets nothing."""
+    """State is kept by account and limits come with each call, so a reload resets nothing."""
 
     def __init__(
-        self, store: Store | None = None, clock: Callable[[], float] = time.monotonic
+        self,
+        store: Store | None = None,
+        clock: Callable[[], float] = time.monotonic,
+        budgets: Budgets | None = None,
     ) -> None:
-        self.queue_limits = QueueLimits()  # for each tenant's requests that wait here
+        self.queue_limits = QueueLimits()  # for each account's requests that wait here
         self._store = store
         self._clock = clock
-        self._lines: dict[str, _Line] = {}
+        self._budgets = budgets
+        self._lines: dict[str, Line] = {}
 
-    def charge_early(self, tenant: Tenant) -> bool:
-        """Takes one request ahead of `reserve`. False if it has no such quota, or must wait."""
-        if not tenant.requests_per_minute:
-            return False
-        line, now = self._line(tenant), self._clock()
-        wait = line.account.requests.seconds_until(1, now)
-        if tenant.priority is Priority.BATCH and (wait or line.num_requests):
-            return False
-        if wait:
-            raise refusals.short_of(Shortage.REQUESTS, tenant, wait)
-        line.account.requests.add(1, now)
-        return True
+    def charge_early(self, tenant: Tenant) -> list[Line]:
+        """Takes one request ahead of `reserve`, from each such quota that it need not wait for."""
+        lines = []
+        for holder in tenant.holders:
+            if holder.requests_per_minute:
+                line = self._line(holder)
+                wait = line.account.requests.seconds_until(1, self._clock())
+                if tenant.priority is Priority.BATCH and (wait or line.num_requests):
+                    return []
+                if wait:
+                    raise refusals.short_of(Shortage.REQUESTS, holder, wait)
+                lines.append(line)
+        for line in lines:
+            line.account.requests.add(1, self._clock())
+        return lines
 
-    def end_early_charge(self, tenant: Tenant, *, stays: bool) -> None:
-        line = self._lines[tenant.name]
-        if not stays:
-            line.account.requests.add(-1, self._clock())
-            line.changed.set()
-        elif self._store:
-            self._store.report(line.account, self._clock)
+    def end_early_charge(self, lines: list[Line], *, stays: bool) -> None:
+        for line in lines:
+            if not stays:
+                line.account.requests.add(-1, self._clock())
+                line.changed.set()
+            elif self._store:
+                self._store.report(line.account, self._clock)
 
     async def reserve(
         self,
@@ -118,66 +112,113 @@ class Quotas:
         max_wait_seconds: float,
         num_bytes: int = 0,
         may_be_too_large: bool = True,
+        member: str = "",
+        held_seconds: dict[str, float] | None = None,
     ) -> Grant:
         """`output_tokens` is a forecast unless `forced`. A cancelled call holds no tokens.
 
         A sum or an estimate is never too large: it takes the whole quota, and leaves a debt.
+        Any wait is added to `held_seconds`.
         """
         least_tokens = prompt_tokens + (output_tokens if forced else min(output_tokens, 1))
-        tokens = 0
-        if tenant.tokens_per_minute:
-            if least_tokens > tenant.tokens_per_minute and may_be_too_large:
-                raise refusals.too_many_tokens(tenant, least_tokens)
-            least_tokens = min(least_tokens, tenant.tokens_per_minute)
-            tokens = min(prompt_tokens + output_tokens, tenant.tokens_per_minute)
-        if tenant.max_concurrent and num_sequences > tenant.max_concurrent:
-            raise refusals.too_many_sequences(tenant, num_sequences)
-
-        line = self._line(tenant)
-        claim = Claim(tokens, num_sequences, self._clock(), tenant.priority is Priority.BATCH)
-        if line.num_requests or not await self._try_take(line, tenant, claim):
-            self._check_line(line, tenant, claim, least_tokens, num_bytes, max_wait_seconds)
-            with line.joined(num_bytes, least_tokens):
-                await self._wait(line, tenant, claim, max_wait_seconds)
-        return Grant(lambda charged: self._settle(line, claim, charged), tenant.cached_token_weight)
+        for holder in (holders := tenant.holders):
+            if may_be_too_large and least_tokens > (holder.tokens_per_minute or math.inf):
+                raise refusals.too_many_tokens(holder, least_tokens)
+            if holder.max_concurrent and num_sequences > holder.max_concurrent:
+                raise refusals.too_many_sequences(holder, num_sequences)
+        ask = _Ask(
+            *(tenant, member, least_tokens, prompt_tokens + output_tokens, num_sequences),
+            num_bytes=num_bytes,
+            deadline=self._clock() + max_wait_seconds,
+            held_seconds={} if held_seconds is None else held_seconds,
+        )
+        grant = Grant(tenant.cached_token_weight)
+        try:
+            if self._budgets and prompt_tokens and self._budgets.applies_to(tenant):
+                await self._take_budget(self._budgets, ask, prompt_tokens, grant)
+            for holder in holders:
+                await self._take(holder, ask, grant)
+        except BaseException:
+            grant.cancel()
+            raise
+        return grant
 
     def headers(self, tenant: Tenant) -> dict[str, str]:
         """OpenAI's `x-ratelimit-*`. The reset is when the allowance will be whole again."""
         headers = {}
-        for kind, (limit, used) in self._levels(tenant).items():
+        levels = [level for holder in tenant.holders for level in self._levels(holder)]
+        # Of a member's quota and its tenant's, the one with less left comes last, and so stands.
+        for kind, limit, used in sorted(levels, key=lambda level: level[2] - level[1]):
             headers[f"x-ratelimit-limit-{kind}"] = str(limit)
             headers[f"x-ratelimit-remaining-{kind}"] = str(max(0, int(limit - used + 1e-6)))
             headers[f"x-ratelimit-reset-{kind}"] = _duration(used * 60 / limit)
         return headers
 
     def status(self, tenant: Tenant) -> QuotaStatus:
-        fractions = {kind: used / limit for kind, (limit, used) in self._levels(tenant).items()}
-        return QuotaStatus(fractions.get("requests"), fractions.get("tokens"))
+        used = {kind: used / limit for kind, limit, used in self._levels(tenant)}
+        budgets = self._budgets.status(tenant) if self._budgets else []
+        return QuotaStatus(used.get("requests"), used.get("tokens"), budgets)
 
-    def _levels(self, tenant: Tenant) -> dict[str, tuple[int, float]]:
+    def _levels(self, holder: Holder) -> list[tuple[str, int, float]]:
         """Only reads: a request that began before a reload must not bring its old limits back."""
-        if not (tenant.requests_per_minute or tenant.tokens_per_minute):
-            return {}
-        account = (self._lines.get(tenant.name) or self._line(tenant)).account
-        quotas: dict[str, tuple[int | None, Bucket]] = {
-            "requests": (tenant.requests_per_minute, account.requests),
-            "tokens": (tenant.tokens_per_minute, account.tokens),
-        }
+        if not (holder.requests_per_minute or holder.tokens_per_minute):
+            return []
+        account = (self._lines.get(holder.account) or self._line(holder)).account
+        quotas = (
+            ("requests", holder.requests_per_minute, account.requests),
+            ("tokens", holder.tokens_per_minute, account.tokens),
+        )
         now = self._clock()
-        return {kind: (limit, b.used(now)) for kind, (limit, b) in quotas.items() if limit}
+        return [(kind, limit, bucket.used(now)) for kind, limit, bucket in quotas if limit]
 
-    def _line(self, tenant: Tenant) -> _Line:
-        line = self._lines.get(tenant.name)
+    def _line(self, holder: Holder) -> Line:
+        line = self._lines.get(holder.account)
         if line is None:
-            line = self._lines[tenant.name] = _Line(Account(tenant.name))
+            account = Account(holder.account, isinstance(holder, Member))
+            line = self._lines[holder.account] = Line(account)
         account = line.account
         limits = (account.requests.per_minute, account.tokens.per_minute, account.max_concurrent)
-        if limits != (tenant.requests_per_minute, tenant.tokens_per_minute, tenant.max_concurrent):
-            account.set_limits(tenant, self._clock())
+        if limits != (holder.requests_per_minute, holder.tokens_per_minute, holder.max_concurrent):
+            account.set_limits(holder, self._clock())
             line.changed.set()
         return line
 
-    async def _try_take(self, line: _Line, tenant: Tenant, claim: Claim) -> bool:
+    async def _take_budget(
+        self, budgets: Budgets, ask: _Ask, prompt_tokens: int, grant: Grant
+    ) -> None:
+        tenant, tokens = ask.tenant, ask.forecast_tokens
+        least_tokens = ask.least_tokens - int(prompt_tokens * (1 - tenant.cached_token_weight))
+        if not await budgets.try_take(tenant, least_tokens, tokens):
+            with self._timed(ask, lambda: QUOTA):
+                await budgets.wait_to_take(
+                    tenant, least_tokens, tokens, ask.deadline - self._clock()
+                )
+        grant.releases.append(lambda _: budgets.release(tenant, tokens))
+
+    async def _take(self, holder: Holder, ask: _Ask, grant: Grant) -> None:
+        line, most_tokens = self._line(holder), holder.tokens_per_minute or 0
+        waits_for_quota = ask.tenant.priority is Priority.BATCH
+        tokens = min(ask.forecast_tokens, most_tokens)
+        claim = Claim(tokens, ask.num_sequences, self._clock(), waits_for_quota)
+        if line.num_requests or not await self._try_take(line, holder, claim):
+            least_tokens = min(ask.least_tokens, most_tokens)
+            self._check_line(line, holder, claim, ask, least_tokens)
+            with (
+                line.joined(ask.member, ask.num_bytes, least_tokens),
+                self._timed(ask, lambda: _held_by(line.shortage)),
+            ):
+                await self._wait(line, holder, claim, ask)
+        grant.releases.append(partial(self._settle, line, claim))
+
+    @contextlib.contextmanager
+    def _timed(self, ask: _Ask, cause: Callable[[], str]) -> Iterator[None]:
+        began = self._clock()
+        try:
+            yield
+        finally:
+            ask.held_seconds[cause()] = ask.held_seconds.get(cause(), 0.0) + self._clock() - began
+
+    async def _try_take(self, line: Line, holder: Holder, claim: Claim) -> bool:
         """False if the request should wait. Raises if it lacks what it cannot wait for."""
         account = line.account
         if self._store and account.limited:
@@ -187,51 +228,58 @@ class Quotas:
         if shortage is None:
             return True
         if shortage is not Shortage.SEQUENCES and not claim.waits_for_quota:
-            raise refusals.short_of(shortage, tenant, account.seconds_until(claim, self._clock()))
+            raise refusals.short_of(shortage, holder, account.seconds_until(claim, self._clock()))
         line.shortage = shortage
         return False
 
     def _check_line(
-        self,
-        line: _Line,
-        tenant: Tenant,
-        claim: Claim,
-        least_tokens: int,
-        num_bytes: int,
-        max_wait_seconds: float,
+        self, line: Line, holder: Holder, claim: Claim, ask: _Ask, least_tokens: int
     ) -> None:
         """Refuses at once a request that has no room to wait, or would wait in vain."""
-        waits = line.least_waits(least_tokens, self._clock())
+        now, limits = self._clock(), self.queue_limits
+        waits = line.least_waits(ask.member, least_tokens, now)
         shortage, wait = max(waits.items(), key=lambda item: item[1])
-        if wait > max_wait_seconds:
-            raise refusals.short_of(shortage, tenant, wait)
-        limits = self.queue_limits
+        if wait > max(ask.deadline - now, 0):
+            raise refusals.short_of(shortage, holder, wait)
         if (
             line.num_requests >= limits.max_requests
-            or line.num_bytes + num_bytes > limits.max_bytes
+            or line.num_bytes + ask.num_bytes > limits.max_bytes
         ):
-            raise refusals.line_full(max(wait, line.account.seconds_until(claim, self._clock())))
+            raise refusals.line_full(max(wait, line.account.seconds_until(claim, now)))
 
-    async def _wait(self, line: _Line, tenant: Tenant, claim: Claim, seconds: float) -> None:
+    async def _wait(self, line: Line, holder: Holder, claim: Claim, ask: _Ask) -> None:
         try:
-            async with asyncio.timeout(claim.arrived_at + seconds - self._clock()), line.head:
-                while True:
+            async with asyncio.timeout(ask.deadline - self._clock()):
+                with await line.head.take(Caller(ask.member)):
                     line.changed.clear()
-                    if await self._try_take(line, tenant, claim):
-                        return
-                    refill = line.account.seconds_until(claim, self._clock())
-                    with contextlib.suppress(TimeoutError):
-                        async with asyncio.timeout(_STORE_POLL_SECONDS if self._store else refill):
-                            await line.changed.wait()
+                    while not await self._try_take(line, holder, claim):
+                        await self._until_changed(line, claim)
         except TimeoutError:
             wait = line.account.seconds_until(claim, self._clock())
-            raise refusals.short_of(line.shortage, tenant, wait) from None
+            raise refusals.short_of(line.shortage, holder, wait) from None
 
-    def _settle(self, line: _Line, claim: Claim, charged_tokens: float) -> None:
-        line.account.settle(claim, charged_tokens, self._clock())
+    async def _until_changed(self, line: Line, claim: Claim) -> None:
+        seconds: float | None = line.account.seconds_until(claim, self._clock())
+        if self._store:
+            seconds = _STORE_POLL_SECONDS
+        elif line.shortage is Shortage.SEQUENCES:
+            seconds = None
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await line.changed.wait()
+        line.changed.clear()
+
+    def _settle(self, line: Line, claim: Claim, charged_tokens: float | None) -> None:
+        if charged_tokens is None:
+            line.account.requests.add(-1, self._clock())
+        line.account.settle(claim, charged_tokens or 0, self._clock())
         line.changed.set()
         if self._store and line.account.limited:
             self._store.report(line.account, self._clock)
+
+
+def _held_by(shortage: Shortage) -> str:
+    return Limit.TENANT if shortage is Shortage.SEQUENCES else QUOTA
 
 
 def _duration(seconds: float) -> str:

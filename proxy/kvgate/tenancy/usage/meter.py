@@ -1,0 +1,192 @@
+"""Counts usage in memory, and saves it in batches from one task, off the request path."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from datetime import date, timedelta
+from itertools import islice
+
+from kvgate.admission.messages import Usage
+from kvgate.settings import Tenant
+from kvgate.settings.members import member_account
+from kvgate.tenancy.usage.totals import Batch, Counts, Keeper, Period, Row, Spent, Total, UsageError
+
+log = logging.getLogger(__name__)
+
+SAVE_SECONDS = 1.0
+MAX_NAMES = 1000  # that requests give, for one tenant on one day
+OTHER_NAMES = "(other)"
+_MAX_BATCH = 500  # rows, and totals that nobody waits for: the store does nothing else meanwhile
+_CATCH_UP_SECONDS = 0.25  # requests wait this long for the keeper
+_DAY_SECONDS = 86_400
+
+
+class Meter:
+    def __init__(self, keeper: Keeper, clock: Callable[[], float] = time.time) -> None:
+        self.clock = clock
+        self.is_shared = keeper.is_shared
+        self.problem: str | None = None  # why the last save failed
+        self.newly_held: Counter[str] = Counter()  # tokens, since the others were last told
+        self._keeper = keeper
+        self._day_number, self._today = -1, ""
+        self._names: defaultdict[str, set[str]] = defaultdict(set)  # today's, by tenant
+        self._rows: dict[tuple[Row, bool], Counts] = {}  # each with whether its member is named
+        self._batch = Batch(0)  # on its way
+        self._unsaved: dict[Total, Spent] = {}  # the sums of both
+        self._saved: dict[Total, Spent] = {}  # as last read, of those that have a budget
+        self._watched: list[tuple[str, Period]] = []
+        self._watched_set: set[tuple[str, Period]] = set()
+        self._next_watched = 0
+        self._wanted: set[Total] = set()
+        self._held: Counter[str] = Counter()
+        self._held_elsewhere: dict[str, int] = {}
+        self._next_save = asyncio.Event()
+        self._wake = asyncio.Event()
+        self._task: asyncio.Task[None] | None = None
+        self._is_closing = False
+
+    @property
+    def today(self) -> str:
+        if (number := int(self.clock() // _DAY_SECONDS)) != self._day_number:
+            self._day_number, self._today = number, str(date(1970, 1, 1) + timedelta(number))
+            self._names.clear()
+            current = {period.label(self._today) for period in Period}
+            self._saved = {t: spent for t, spent in self._saved.items() if t.period in current}
+        return self._today
+
+    async def start(self) -> None:
+        """Reads what is spent. Raises only a `UsageError` that waiting would not cure."""
+        try:
+            for _ in range(0, max(1, len(self._watched)), _MAX_BATCH):
+                await self._save()
+        except UsageError as error:
+            if not error.may_pass:
+                await self._keeper.close()
+                raise
+            self._failed(error)
+        self._task = asyncio.create_task(self._run())
+
+    async def close(self) -> None:
+        self._is_closing = True
+        self._wake.set()
+        if self._task:
+            await self._task
+        await self._keeper.close()
+
+    def watch(self, budgets: list[tuple[str, Period]]) -> None:
+        """These accounts' totals are read again and again, some at each save."""
+        self._watched, self._watched_set = budgets, set(budgets)
+
+    def add(self, tenant: Tenant, member: str, model: str, usage: Usage) -> None:
+        today, is_named = self.today, tenant.member is not None
+        if member and not is_named and member not in (names := self._names[tenant.name]):
+            if len(names) < MAX_NAMES:
+                names.add(member)
+            else:
+                member = OTHER_NAMES
+        cached_tokens = min(usage.cached_tokens or 0, usage.prompt_tokens)
+        counts = Counts(1, usage.prompt_tokens, cached_tokens, usage.output_tokens)
+        key = Row(today, tenant.name, member, model), is_named
+        self._rows[key] = counts.plus(self._rows.get(key, Counts()))
+        _add_to_totals(self._unsaved, *key, counts)
+
+    def hold(self, account: str, tokens: int, *, is_new: bool) -> None:
+        self._held[account] += tokens
+        if not self._held[account]:
+            del self._held[account]
+        if is_new and tokens > 0:
+            self.newly_held[account] += tokens
+
+    def held_tokens(self, account: str) -> int:
+        return self._held[account] + self._held_elsewhere.get(account, 0)
+
+    def knows(self, total: Total) -> bool:
+        return total in self._saved
+
+    def spent(self, total: Total) -> Spent:
+        return self._saved.get(total, Spent()).plus(self._unsaved.get(total, Spent()))
+
+    async def catch_up(self, totals: list[Total]) -> None:
+        """Makes our holds known and reads these totals, unless the keeper is away or slow."""
+        self._wanted.update(totals)
+        if self.problem is None:
+            self._wake.set()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_CATCH_UP_SECONDS):
+                    await self._next_save.wait()
+
+    async def _run(self) -> None:
+        is_last = False
+        while not is_last:
+            if not self._is_closing and (self.problem or len(self._rows) < _MAX_BATCH):
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(SAVE_SECONDS):
+                        await self._wake.wait()
+            is_last, done, self._next_save = self._is_closing, self._next_save, asyncio.Event()
+            try:
+                await self._save(reads_watched=not self._wake.is_set())
+                is_last &= not self._rows
+            except UsageError as error:
+                self._failed(error)
+            done.set()
+        if num_lost := sum(c.requests for c in (*self._rows.values(), *self._batch.rows.values())):
+            log.error("The usage of %d requests could not be saved. %s", num_lost, self.problem)
+
+    async def _save(self, *, reads_watched: bool = True) -> None:
+        self._wake.clear()
+        if not self._batch.rows:
+            self._batch = self._next_batch()
+        batch, wanted, self._wanted = self._batch, self._wanted, set()
+        wanted.update(t for t in batch.totals if t in self._saved or self._is_watched(t))
+        if reads_watched:
+            wanted.update(self._some_watched())
+        self.newly_held.clear()
+        known = {total: self._saved.get(total, Spent()) for total in wanted}
+        reply = await self._keeper.save(batch, known, dict(self._held))
+        self._saved |= reply.totals
+        self._held_elsewhere = reply.held_elsewhere
+        for total, spent in batch.totals.items():
+            self._unsaved[total] = self._unsaved.get(total, Spent()).plus(spent, -1)
+            if not self._unsaved[total].tokens:
+                del self._unsaved[total]
+        self._batch = Batch(batch.number)
+        if reply.was_restored:
+            log.warning("Saved usage was lost. Budgets carry on, but `kvgate usage` will lack it.")
+        if self.problem:
+            log.info("Usage is being saved again.")
+        self.problem = None
+
+    def _next_batch(self) -> Batch:
+        batch = Batch(self._batch.number + bool(self._rows))
+        for key in list(islice(self._rows, _MAX_BATCH)):
+            counts = self._rows.pop(key)
+            batch.rows[key[0]] = counts.plus(batch.rows.get(key[0], Counts()))
+            _add_to_totals(batch.totals, *key, counts)
+        return batch
+
+    def _is_watched(self, total: Total) -> bool:
+        today = self.today
+        periods = (period for period in Period if period.label(today) == total.period)
+        return any((total.account, period) in self._watched_set for period in periods)
+
+    def _some_watched(self) -> list[Total]:
+        start = self._next_watched if self._next_watched < len(self._watched) else 0
+        self._next_watched, today = start + _MAX_BATCH, self.today
+        chosen = self._watched[start : self._next_watched]
+        return [Total(period.label(today), account) for account, period in chosen]
+
+    def _failed(self, error: UsageError) -> None:
+        if self.problem is None:
+            log.warning("%s. Usage is kept in memory until it can be saved.", error)
+        self.problem, self._held_elsewhere = str(error), {}
+
+
+def _add_to_totals(totals: dict[Total, Spent], row: Row, is_named: bool, counts: Counts) -> None:
+    spent = Spent(counts.prompt_tokens + counts.output_tokens, counts.cached_tokens)
+    for account in (row.tenant, member_account(row.tenant, row.member))[: 1 + is_named]:
+        for period in Period:
+            total = Total(period.label(row.day), account)
+            totals[total] = spent.plus(totals.get(total, Spent()))

@@ -1,0 +1,98 @@
+"""What is kept of usage, and what is asked of the place that keeps it."""
+
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+from datetime import UTC, date, datetime, time, timedelta
+from enum import StrEnum
+from typing import NamedTuple, Protocol
+
+KEPT_DAYS = 400  # so that a month can be compared with the same one a year before
+
+
+class UsageError(Exception):
+    """Usage cannot be read or saved. The message names the place and the cause."""
+
+    def __init__(self, message: str, *, may_pass: bool = True) -> None:
+        super().__init__(message)
+        self.may_pass = may_pass  # as a full disk does, and a file of another program does not
+
+
+class Period(StrEnum):
+    DAY = "day"
+    MONTH = "month"
+
+    def label(self, day: str) -> str:
+        """`2026-03-09`, or `2026-03`."""
+        return day if self is Period.DAY else day[:7]
+
+    def end(self, day: str) -> datetime:
+        start = date.fromisoformat(day)
+        if self is Period.DAY:
+            return datetime.combine(start + timedelta(1), time(), UTC)
+        return datetime.combine((start.replace(day=1) + timedelta(31)).replace(day=1), time(), UTC)
+
+
+class Row(NamedTuple):
+    day: str  # in UTC
+    tenant: str
+    member: str  # empty if the caller gave no name
+    model: str
+
+
+class Counts(NamedTuple):
+    requests: int = 0
+    prompt_tokens: int = 0  # cached ones included
+    cached_tokens: int = 0
+    output_tokens: int = 0
+
+    def plus(self, other: "Counts") -> "Counts":
+        return Counts(
+            self[0] + other[0], self[1] + other[1], self[2] + other[2], self[3] + other[3]
+        )
+
+
+class Total(NamedTuple):
+    """Rows are also summed for each tenant and named member, so that a budget is one read."""
+
+    period: str  # a `Period`'s label
+    account: str
+
+
+class Spent(NamedTuple):
+    tokens: int = 0  # prompt and output
+    cached_tokens: int = 0
+
+    def plus(self, other: "Spent", sign: int = 1) -> "Spent":
+        return Spent(self[0] + sign * other[0], self[1] + sign * other[1])
+
+
+@dataclass(slots=True)
+class Batch:
+    """Additions. One that may or may not have been saved is sent again with the same number."""
+
+    number: int
+    rows: dict[Row, Counts] = field(default_factory=dict)
+    totals: dict[Total, Spent] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Reply:
+    totals: dict[Total, Spent]
+    held_elsewhere: dict[str, int] = field(default_factory=dict)  # tokens, by account
+    was_restored: bool = False  # a total was lower than it had been
+
+
+class Keeper(Protocol):
+    is_shared: bool  # with other proxies
+
+    async def save(self, batch: Batch, known: dict[Total, Spent], held: dict[str, int]) -> Reply:
+        """Adds the batch, and reads the `known` totals again. Raises `UsageError`.
+
+        A total that is found lower than it is known to have been is first raised to that.
+        `held` is what this proxy has reserved for each account.
+        """
+
+    def rows(self, since: date, until: date) -> AsyncIterator[tuple[Row, Counts]]:
+        """Both days are included. Raises `UsageError`."""
+
+    async def close(self) -> None: ...
