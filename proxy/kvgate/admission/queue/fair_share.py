@@ -99,7 +99,7 @@ class FairShare:
         self._charge(queue, ticket.num_uncached_tokens, ticket.num_output_tokens)
         if not self.floors.is_owed(queue):  # else the class's floor is still due to the others
             self._floor_credit[rank] = max(0.0, self._floor_credit[rank] - ticket.cost)
-        self.floors.started(queue, ticket.cost, max_lead)
+        self.floors.started(queue, ticket, max_lead)
         queue.members.started(ticket, max_lead)
         for lower in range(rank + 1, len(Priority)):
             if queues := self._classes[lower]:  # it saves up for one request, and no more
@@ -111,7 +111,7 @@ class FairShare:
     ) -> None:
         cost = OUTPUT_TOKEN_COST * num_output_tokens - ticket.num_uncached_tokens * refund_prompt
         self._charge(queue, cost, -ticket.num_output_tokens)
-        self.floors.charge(queue, cost - OUTPUT_TOKEN_COST * ticket.num_output_tokens)
+        self.floors.stopped(queue, ticket, cost - OUTPUT_TOKEN_COST * ticket.num_output_tokens)
         queue.members.stopped(ticket, cost)
 
     def _service(self, queue: TenantQueue) -> float:

@@ -10,6 +10,7 @@ from itertools import takewhile
 
 from kvgate.admission.queue.tenant_queue import TenantQueue
 from kvgate.admission.ranking import Ranking
+from kvgate.admission.ticket import Ticket
 
 # What a tenant was given beyond its floor counts against it for this many requests, and no longer.
 _DEBT_REQUESTS = 2
@@ -20,6 +21,7 @@ class Floors:
         self._total = 0.0
         self._marks: dict[TenantQueue, float] = {}
         self._waiting: Ranking[TenantQueue] = Ranking()  # by their marks
+        self._borrowed: set[Ticket] = set()  # running, and started beyond their tenant's floor
 
     def owed(self) -> Iterator[TenantQueue]:
         return takewhile(self.is_owed, self._waiting)
@@ -41,18 +43,29 @@ class Floors:
         self.leave(queue)
         self._marks.pop(queue, None)
 
-    def started(self, queue: TenantQueue, cost: int, max_lead: float) -> None:
+    def started(self, queue: TenantQueue, ticket: Ticket, max_lead: float) -> None:
         """`max_lead` bounds the credit of a tenant that waited for one replica while others ran."""
         if share := queue.profile.policy.min_share:
+            if not self.is_owed(queue):
+                self._borrowed.add(ticket)
             ahead = (self._marks.get(queue, self._total) - self._total) * share
-            ahead = min(max(ahead, -max_lead), _DEBT_REQUESTS * cost)
+            ahead = min(max(ahead, -max_lead), _DEBT_REQUESTS * ticket.cost)
             self._marks[queue] = self._total + ahead / share
-        self.charge(queue, cost)
+        self._charge(queue, ticket.cost, share)
 
-    def charge(self, queue: TenantQueue, cost: int) -> None:
-        """A negative cost corrects a forecast that was too high."""
+    def stopped(self, queue: TenantQueue, ticket: Ticket, correction: int) -> None:
+        """`correction` is negative if its forecast was too high.
+
+        What a tenant borrowed may have been forgiven already, so a refund of it earns no credit:
+        the tenant's mark then only moves along with the total.
+        """
+        share = 1.0 if ticket in self._borrowed else queue.profile.policy.min_share
+        self._borrowed.discard(ticket)
+        self._charge(queue, correction, share)
+
+    def _charge(self, queue: TenantQueue, cost: int, share: float) -> None:
         self._total += cost
-        if (share := queue.profile.policy.min_share) and queue in self._marks:
+        if share and queue in self._marks:
             self._marks[queue] += cost / share
             if queue in self._waiting:
                 self._waiting.put(queue, self._marks[queue])
