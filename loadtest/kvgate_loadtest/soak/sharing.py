@@ -4,13 +4,10 @@ import argparse
 import asyncio
 import itertools
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Awaitable
 from functools import partial
 from time import monotonic
 from typing import Any
-
-import aiohttp
 
 from kvgate_loadtest.processes import (
     START_SECONDS,
@@ -21,8 +18,8 @@ from kvgate_loadtest.processes import (
     total,
     until,
 )
-from kvgate_loadtest.soak.cluster import Cluster, key_of
-from kvgate_loadtest.words import filler
+from kvgate_loadtest.soak.callers import complete, repeating
+from kvgate_loadtest.soak.cluster import Cluster
 
 TOKENS_PER_MINUTE = 60_000
 QUOTA_TOLERANCE = 0.05
@@ -30,39 +27,6 @@ MAX_RELEASE_SECONDS = 15.0
 _PATIENT = {"max_wait_seconds": 120, "standing_wait_seconds": 120}
 _MAX_CONCURRENT = 2
 _HALF, _MOST = (0.3, 0.6), 0.7  # of the KV cache
-
-_numbers = itertools.count()
-
-
-async def _complete(
-    cluster: Cluster, proxy: Kvgate, tenant: str, num_prompt_tokens: int, num_output_tokens: int
-) -> int:
-    """The tokens that the replica says it served; none if the request was refused."""
-    prompt = filler(str(next(_numbers)), num_prompt_tokens)
-    body = {"prompt": prompt, "max_tokens": num_output_tokens, "min_tokens": num_output_tokens}
-    url, headers = f"{proxy.url}/v1/completions", {"x-api-key": key_of(tenant)}
-    async with cluster.host.http.post(url, json=body, headers=headers) as reply:
-        if reply.status in (429, 503):
-            await asyncio.sleep(0.05)
-            return 0
-        reply.raise_for_status()
-        return int((await reply.json())["usage"]["total_tokens"])
-
-
-@asynccontextmanager
-async def _repeating(calls: Sequence[Callable[[], Awaitable[Any]]]) -> AsyncIterator[None]:
-    """Makes each call over and over, until its proxy is gone."""
-
-    async def repeat(call: Callable[[], Awaitable[Any]]) -> None:
-        with suppress(aiohttp.ClientConnectionError):
-            while True:
-                await call()
-
-    async with asyncio.TaskGroup() as group:
-        tasks = [group.create_task(repeat(call)) for call in calls]
-        yield
-        for task in tasks:
-            task.cancel()
 
 
 async def quota_ratio(seconds: float, *, with_store: bool) -> float:
@@ -73,18 +37,18 @@ async def quota_ratio(seconds: float, *, with_store: bool) -> float:
             host, tenants, num_replicas=1, speed=20, num_blocks=4097, with_store=with_store
         )
         await cluster.wait_until_whole()
-        num_served = 0
+        num_served, lengths = 0, itertools.cycle(range(5, 35))
 
         async def send(proxy: Kvgate) -> None:
             nonlocal num_served
-            num_tokens = await _complete(cluster, proxy, "metered", 200, 5 + next(_numbers) % 30)
+            num_tokens = await complete(cluster, proxy, "metered", 200, next(lengths))
             num_served += num_tokens
 
         async def is_spent() -> bool:
             statuses = [await proxy.status() for proxy in cluster.proxies]
             return all("rate_limit_exceeded" in status["totals"]["outcomes"] for status in statuses)
 
-        async with _repeating([partial(send, proxy) for proxy in cluster.proxies] * 4):
+        async with repeating([partial(send, proxy) for proxy in cluster.proxies] * 4):
             await until(is_spent, START_SECONDS, "the quota to be spent")
             await asyncio.sleep(1)  # the burst's last answers
             began, num_served = monotonic(), 0
@@ -111,12 +75,12 @@ async def release_seconds() -> tuple[float, float]:
         async def survivor_has_most() -> bool:
             return await _kv_share(survivor) > _MOST
 
-        holds = [partial(_complete, cluster, victim, "capped", 10, 4000)] * _MAX_CONCURRENT
-        flood = [partial(_complete, cluster, p, "flood", 500, 40) for p in cluster.proxies] * 100
-        async with _repeating(holds):
+        holds = [partial(complete, cluster, victim, "capped", 10, 4000)] * _MAX_CONCURRENT
+        flood = [partial(complete, cluster, p, "flood", 500, 40) for p in cluster.proxies] * 100
+        async with repeating(holds):
             await until(victim_holds_all, START_SECONDS, "the long requests to start")
-            async with _repeating(flood):
-                waiter = asyncio.create_task(_complete(cluster, survivor, "capped", 10, 1))
+            async with repeating(flood):
+                waiter = asyncio.create_task(complete(cluster, survivor, "capped", 10, 1))
                 await asyncio.sleep(3)  # several leases, so that the shares have settled
                 await until(both_have_half, START_SECONDS, "the cache to be divided")
                 if waiter.done():
