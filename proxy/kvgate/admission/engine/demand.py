@@ -21,7 +21,9 @@ from kvgate.admission.ticket import Ticket
 
 TICK_SECONDS = 1.0
 WINDOW_SECONDS = 30.0
-SCALE_MEMORY_SECONDS = 30.0
+# Work counts as done only when a request begins or ends, so the memory outlasts a few answers.
+MEMORY_SECONDS = 30.0
+MEMORY_ANSWERS = 3.0
 PRIOR_SECONDS = 1.0  # the prices are believed as if they had proved right for this long
 # Prices move as the cost model learns. The latest few requests show by how much.
 NUM_SAMPLES = 32
@@ -169,7 +171,7 @@ class Demand:
         for engine in self._meters:
             if not engine.cache.correction.fresh(now):
                 self._take(engine, Reading(), now)
-        self._learn(self._ticks[-1], math.exp(-seconds / SCALE_MEMORY_SECONDS))
+        self._learn(self._ticks[-1], math.exp(-seconds / self._memory_seconds()))
         self._ticks.append(_Tick(now))
         while self._ticks[0].began_at < now - WINDOW_SECONDS:
             self._ticks.popleft()
@@ -182,6 +184,13 @@ class Demand:
         if before and after:
             for prices in self._done, *(tick.unserved for tick in list(self._ticks)[:-1]):
                 prices[:] = (price * after / before for price in prices)
+
+    def _memory_seconds(self) -> float:
+        if not (self._priced and self.engines.available):
+            return MEMORY_SECONDS
+        steps = sum(self.price(size).num_steps for size in self._priced) / len(self._priced)
+        seconds = steps * self.engines.available[0].compute.steps.decode_seconds
+        return max(MEMORY_SECONDS, MEMORY_ANSWERS * seconds)
 
     def _total_seconds(self, sizes: list[Size]) -> float:
         return sum(self.price(size).seconds for size in sizes)

@@ -47,7 +47,8 @@ function tenantDetails(view, { num_running, quota, totals, counts }) {
     facts([
       [`${count(counts.ok ?? 0)} served`, `in the last ${spanName(view.span_seconds)}, and ${count(num_running)} running`],
       ...reasonFacts(counts),
-      ["Latest waits", `median ${duration(totals.wait_p50_seconds)}, p95 ${duration(totals.wait_p95_seconds)}`],
+      totals.wait_p50_seconds != null &&
+        ["Latest waits", `median ${duration(totals.wait_p50_seconds)}, p95 ${duration(totals.wait_p95_seconds)}`],
       ["Prefix hits", `${percent(hitRate(totals.tokens))} since the start`],
       used("Request quota", quota.requests_used),
       used("Token quota", quota.tokens_used),

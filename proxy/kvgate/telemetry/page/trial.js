@@ -10,6 +10,7 @@ const ROUGH_SHARES = [
   [0.7, "many"],
   [Infinity, "most"],
 ];
+const ROUGH_NOTE = 'The first two are rough estimates: "some" is under a quarter, and "most" is over 70%.';
 
 const roughly = (share) => ROUGH_SHARES.find(([bound]) => share < bound)[1];
 
@@ -23,8 +24,12 @@ function conclusion(trial, lostShare) {
     harm >= NOTABLE_HARM && `${percent(harm)} of requests were late, stalled or given up`,
     lostShare >= NOTABLE_LOSS && `${percent(lostShare)} of prompt tokens were computed again`,
   ].filter(Boolean);
-  if (!reasons.length) return ["good", "vLLM has coped by itself.", "At this load, enforcing would add only the tenants' limits."];
-  return ["warn", "Enforcing is worth trying.", `Without it, ${reasons.join(", and ")}.`];
+  if (reasons.length) return ["warn", "Enforcing is worth trying.", `Without it, ${reasons.join(", and ")}.`];
+  const wouldShed = trial.num_shed / num_requests >= ROUGH_SHARES[0][0];
+  const advice = wouldShed
+    ? "Enforcing might still refuse requests: allow longer waits, or leave it off."
+    : "At this load, enforcing would add little but the tenants' limits.";
+  return [wouldShed ? "plain" : "good", "vLLM has coped by itself.", advice];
 }
 
 function showTrial(view) {
@@ -39,7 +44,7 @@ function showTrial(view) {
   const rules = Object.entries(trial.refused_by_rule);
   const [tone, title, text] = conclusion(trial, lostShare);
   const caution = rules.length > 0 && ` First check the ${plural(sum(rules.map(([, n]) => n)), "request")} that the settings would refuse.`;
-  const column = (heading, pairs) => el("div", {}, el("h3", {}, heading), facts(pairs));
+  const column = (heading, pairs, note) => el("div", {}, el("h3", {}, heading), facts(pairs), note && el("small", {}, note));
   show(
     "trial",
     el("div", { class: "heading" }, el("h2", {}, "Shadow trial"), el("p", {}, `${plural(num_requests, "request")} since ${clock(view, trial.began_at)}`)),
@@ -60,7 +65,7 @@ function showTrial(view) {
         ["Held for over 1 s", roughly(share(trial.num_delayed))],
         ...rules.map(([kind, number]) => [`Refused: ${KINDS[kind][1]}`, ofAll(number)]),
         !rules.length && ["Refused by its settings", "0"],
-      ]),
+      ], ROUGH_NOTE),
     ),
   );
 }
