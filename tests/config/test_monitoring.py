@@ -107,13 +107,17 @@ async def demo():
 
 
 @pytest.fixture
-async def trial(monkeypatch):
-    """A second proxy, in shadow mode, to which any pause in a stream is a stall."""
+async def trial(monkeypatch, tmp_path):
+    """A second proxy, in shadow mode and with a budget. Any pause in a stream is a stall to it."""
     monkeypatch.setattr(harm, "STALL_SECONDS", -1)
     async with contextlib.AsyncExitStack() as stack:
         vllm = await MockVllm().start()
         stack.push_async_callback(vllm.kill)
-        gate = await Gate.start(stack, settings_for(vllm, mode="shadow"))
+        budget = {
+            "state_dir": str(tmp_path / "state"),
+            "tenant_defaults": {"tokens_per_day": 10**9},
+        }
+        gate = await Gate.start(stack, settings_for(vllm, mode="shadow", **budget))
         await gate.all_up()
         yield gate
 

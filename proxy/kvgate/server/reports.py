@@ -3,12 +3,14 @@
 import asyncio
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from itertools import chain, islice
 from time import monotonic
 
 from kvgate.server.views import tenant_views
 from kvgate.settings import Mode, Tenant
 from kvgate.telemetry import Metrics
-from kvgate.telemetry.history.tenants import LASTING_SECONDS, NOBODY
+from kvgate.telemetry.history.tenants import LASTING_SECONDS, MAX_MEMBERS_EACH, NOBODY
 from kvgate.telemetry.history.timeline import levels_of
 from kvgate.telemetry.status import Status, TenantView, to_json
 from kvgate.tenancy import Quotas
@@ -55,19 +57,17 @@ class Reports:
     def overview(self, now: float, span_seconds: int, find: str, opened: str) -> bytes:
         """All that the page shows. It is drawn from the last sample, however many people watch."""
         status, history = self._latest or self.sample(now), self._history
-        tenants, timeline, since = (
-            self._tenants(),
-            history.timelines[span_seconds],
-            now - span_seconds,
-        )
+        tenants, timeline = self._tenants(), history.timelines[span_seconds]
+        since = now - span_seconds
         found = {n: t for n, t in tenants.items() if find in n.casefold()} if find else tenants
         rows: dict[str, Tenant] = {}
         for name in history.tenants.in_order(found, MAX_ROWS, now):
-            rows[name] = found[name]
+            rows[name] = replace(found[name], members={})  # a closed row shows none of them
             if len(rows) == MAX_ROWS:
                 break
+        members = history.tenants.members(opened, since, now)
         if opened in found:  # it stays on the page, whoever overtakes it
-            rows[opened] = found[opened]
+            rows[opened] = _with_few_members(found[opened], (member.name for member in members))
         worst = history.tenants.worst(tenants, MAX_NAMED, now)
         return to_json(
             {
@@ -95,10 +95,18 @@ class Reports:
                     }
                     for view in self._views(status, rows.values())
                 ],
-                "members": history.tenants.members(opened, since, now),
+                "members": members,
+                "num_named_members": len(found[opened].members) if opened in found else 0,
             }
         )
 
     def _views(self, status: Status, tenants: Iterable[Tenant]) -> Iterator[TenantView]:
         models = [model.admission for model in status.models]
         return tenant_views(tenants, models, status.quota_waits, self._quotas, self._metrics)
+
+
+def _with_few_members(tenant: Tenant, seen: Iterable[str]) -> Tenant:
+    """Those seen lately come first. Thousands of budgets, read each second, would pause streams."""
+    names = chain((name for name in seen if name in tenant.members), tenant.members)
+    few = list(dict.fromkeys(islice(names, 2 * MAX_MEMBERS_EACH)))[:MAX_MEMBERS_EACH]
+    return replace(tenant, members={name: tenant.members[name] for name in few})

@@ -93,7 +93,7 @@ class Tenants:
             if each != Outcome.OK and name != NOBODY and _is_notable(tenant, each, now):
                 self._troubled[name] = tenant
                 _note_trouble(tenant, each, now)
-        if member := getattr(record, "member", None):
+        if member := record.member:
             is_harmed = bool(harms) or kind not in (Outcome.OK, Outcome.CLIENT_CLOSED)
             self._add_to_member(name, member, now, is_harmed=is_harmed)
 

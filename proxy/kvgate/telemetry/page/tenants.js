@@ -13,7 +13,7 @@ const TENANT_COLUMNS = {
   "Given up": "Requests whose client left, in the time shown",
 };
 const MEMBER_COLUMNS = {
-  Member: "Those seen lately",
+  Member: "Those seen lately, and those with a budget",
   Requests: "That ended in the time shown",
   Harmed: "Refused, failed, slow, or given up before any output",
   Last: "When its last request ended",
@@ -28,10 +28,29 @@ function meter(fraction, words) {
   return [el("svg", { class: `meter ${tone}`, "aria-hidden": true }, bar), words];
 }
 
-function budgetFact({ member, period, limit_tokens, left_tokens, resets_at }) {
-  const when = new Date(resets_at).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
-  const words = `${short(Math.max(0, left_tokens))} of ${short(limit_tokens)} tokens left, until ${when}`;
-  return [[`Budget for the ${period}`, member && [", ", named(member)]], meter(1 - left_tokens / limit_tokens, words)];
+function budgetMeter({ limit_tokens, left_tokens }) {
+  return meter(1 - left_tokens / limit_tokens, `${short(left_tokens)} of ${short(limit_tokens)} tokens left`);
+}
+
+function budgetFact(budget) {
+  const when = new Date(budget.resets_at).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+  return [`Budget for the ${budget.period}`, [budgetMeter(budget), `, until ${when}`]];
+}
+
+// Those seen in the time shown, and then those that only have a budget. The harmed come first.
+function membersTable(view, budgets) {
+  const members = new Map(view.members.map((member) => [member.name, member]));
+  for (const { member: name } of budgets) if (name != null && !members.has(name)) members.set(name, { name });
+  const memberRow = ({ name, num_requests = 0, num_harmed = 0, last_at }) => {
+    const own = budgets.filter(({ member }) => member === name);
+    const lines = own.map((budget) => el("small", { class: "budget" }, budgetMeter(budget), ` for the ${budget.period}`));
+    return row([named(name), lines], tally(num_requests), tally(num_harmed, "warn"), last_at == null ? UNKNOWN : clock(view, last_at));
+  };
+  const rows = [...members.values()].sort((a, b) => !a.num_harmed - !b.num_harmed).map(memberRow);
+  return [
+    rows.length > 0 && el("div", { class: "members" }, table(MEMBER_COLUMNS, rows)),
+    view.num_named_members > rows.length && el("small", {}, `The settings name ${plural(view.num_named_members, "member")}.`),
+  ];
 }
 
 function reasonFacts(counts) {
@@ -41,8 +60,7 @@ function reasonFacts(counts) {
 
 function tenantDetails(view, { num_running, quota, totals, counts }) {
   const used = (name, fraction) => fraction != null && [name, meter(fraction, `${percent(fraction)} in use`)];
-  const memberRow = ({ name, num_requests, num_harmed, last_at }) =>
-    row(named(name), count(num_requests), tally(num_harmed, "warn"), clock(view, last_at));
+  const budgets = quota.budgets.filter(({ member }) => member == null);
   return [
     facts([
       [`${count(counts.ok ?? 0)} served`, `in the last ${spanName(view.span_seconds)}, and ${count(num_running)} running`],
@@ -52,10 +70,10 @@ function tenantDetails(view, { num_running, quota, totals, counts }) {
       ["Prefix hits", `${percent(hitRate(totals.tokens))} since the start`],
       used("Request quota", quota.requests_used),
       used("Token quota", quota.tokens_used),
-      ...(quota.budgets?.length ? quota.budgets.map(budgetFact) : [["Budget", "none"]]),
+      ...(budgets.length ? budgets.map(budgetFact) : [["Budget", "none"]]),
       !view.members.length && ["Members", "none seen"],
     ]),
-    view.members.length > 0 && el("div", { class: "members" }, table(MEMBER_COLUMNS, view.members.map(memberRow))),
+    membersTable(view, quota.budgets),
   ];
 }
 

@@ -55,7 +55,7 @@ const KINDS = {
   body_timeout: ["refused", "the body came too slowly"],
   body_too_large: ["refused", "the body is over the limit"],
   rate_limit_exceeded: ["refused", "over its rate limit"],
-  budget_exceeded: ["refused", "its budget is spent"],
+  budget_exceeded: ["refused", "its budget, or a member's, has too little left"],
   queue_full: ["refused", "overload, with no room in the queue"],
   wait_too_long: ["refused", "overload, with too long a wait ahead"],
   queue_timeout: ["refused", "no room came before the deadline"],
