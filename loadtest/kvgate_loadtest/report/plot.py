@@ -8,7 +8,7 @@ from enum import Enum, auto
 Point = tuple[float, float]
 
 WIDTH, HEIGHT = 520, 280
-LEFT, RIGHT, TOP, BOTTOM = 58, 504, 12, 236  # the edges of the area that holds the data
+LEFT, RIGHT, TOP, BOTTOM = 68, 504, 12, 236  # the edges of the area that holds the data
 _NUM_TICKS = 5
 _LOG_FLOOR = 1e-3  # a log axis cannot show 0
 

@@ -34,7 +34,9 @@ function tenantLine(view, name, troubles) {
   const current = troubles.filter((trouble) => isGoingOn(view, trouble));
   const lastAt = Math.max(...troubles.map((trouble) => trouble.last_at));
   const shown = current.length ? current : troubles.filter((t) => lastAt - t.last_at <= view.lasting_seconds);
-  const text = `${shown.map(troubleWords).join("; ")}.`;
+  // They began at different times, and one sentence with two totals would puzzle.
+  const num_requests = Math.max(...shown.map((trouble) => trouble.num_requests));
+  const text = `${shown.map((trouble) => troubleWords({ ...trouble, num_requests })).join("; ")}.`;
   if (!current.length) {
     const tone = view.now - lastAt <= RECENT_SECONDS ? "warn" : "plain";
     return verdict(tone, [named(name), `, until ${duration(view.now - lastAt)} ago:`], text);

@@ -28,7 +28,7 @@ function showFigures(view) {
     "figures",
     figure("Running", count(levels.running), "requests in vLLM"),
     figure("Waiting", count(levels.for_room + levels.for_quota), waits || "no wait predicted"),
-    figure("Demand", percent(levels.demand), "of the capacity"),
+    figure("Demand", percent(levels.demand), "of the capacity, last 30 s"),
     figure("Served", count(ended("served")), span),
     figure("Refused", count(ended("refused", "failed")), `or failed, ${span}`),
     figure("Given up", count(ended("given up")), span),
