@@ -209,7 +209,7 @@ async def test_every_run_and_reason_is_in_view_on_a_phone(load):
                 await tab.shows("code", "kvgate load repeat")  # at the page's end
                 await tab.each("details", "node.open = true")
                 assert not any(await tab.each("html, .card, .scroll, th, td", hidden))
-                rows = [row[:3] for row in await tab.rows(".figures")]
+                rows = [row[:3] for row in await tab.rows(".scroll:has(.figures)")]
                 assert ["Refused: budget_exceeded", "0", "7"] in rows
                 assert [f"Refused: {MARKUP}", "0", "1"] in rows
             assert tab.faults == []
