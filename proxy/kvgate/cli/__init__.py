@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from kvgate.cli.batch import batch
 from kvgate.cli.check import check
 from kvgate.cli.demo import demo
 from kvgate.cli.keygen import keygen
@@ -15,7 +16,7 @@ from kvgate.cli.usage import usage
 # A traceback with local variables could show keys.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
-for command in (serve, check, plan, demo, load, keygen, usage):
+for command in (serve, check, plan, demo, load, batch, keygen, usage):
     app.command()(command)
 
 
