@@ -242,10 +242,15 @@ async def test_the_demand_counts_replicas_and_is_absent_with_none_up(start_vllm,
 
 
 @pytest.mark.parametrize(
-    ("path", "mark"), [("/metrics", b"requests_running{"), ("/status", b'"mode"')]
+    ("path", "mark", "total"),
+    [
+        ("/metrics", b"requests_running{", 500),
+        ("/status", b'"mode"', 500),
+        ("/history", b'"mode"', 50),
+    ],
 )
 async def test_a_page_of_many_tenants_is_written_a_few_at_a_time(
-    start_vllm, start_gate, monkeypatch, path, mark
+    start_vllm, start_gate, monkeypatch, path, mark, total
 ):
     gate = await start_gate(await start_vllm(), tenants=keyed(**{f"t{n}": {} for n in range(500)}))
     counts, write = [], admin.web.StreamResponse.write
@@ -256,6 +261,6 @@ async def test_a_page_of_many_tenants_is_written_a_few_at_a_time(
 
     monkeypatch.setattr(admin.web.StreamResponse, "write", counting)
     assert (await gate.admin(path)).status == 200
-    assert (sum(counts), max(counts) <= 100) == (500, True)
+    assert (sum(counts), max(counts) <= total / 5) == (total, True)
     assert (await gate.session.head(gate.admin_url + path)).status == 200
     assert (await gate.admin("/history?seconds=7")).body == b"`seconds` must be 300 or 3600.\n"

@@ -42,19 +42,19 @@ def admin_handler(reports: Reports, metrics: Metrics, problem: Callable[[], str 
             case "/status":
                 return await _in_turns(request, JSON, reports.status(), TENANTS_PER_TURN)
             case "/history":
-                return _history(request, reports)
+                return await _history(request, reports)
         return web.Response(status=404, text="No such page.\n")
 
     return handle
 
 
-def _history(request: web.BaseRequest, reports: Reports) -> web.Response:
+async def _history(request: web.BaseRequest, reports: Reports) -> web.StreamResponse:
     query = request.query
     if (span := _SPANS.get(query.get("seconds", "3600"))) is None:
         return web.Response(status=400, text=f"`seconds` must be {' or '.join(_SPANS)}.\n")
     find = query.get("find", "").strip().casefold()
-    body = reports.overview(monotonic(), span, find, query.get("tenant", ""))
-    return web.Response(body=body, content_type=JSON)
+    pieces = reports.overview(monotonic(), span, find, query.get("tenant", ""))
+    return await _in_turns(request, JSON, pieces, per_turn=1)
 
 
 async def _in_turns(

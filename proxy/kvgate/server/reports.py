@@ -54,11 +54,14 @@ class Reports:
             yield b"," * bool(number) + to_json(view)
         yield b"]}"
 
-    def overview(self, now: float, span_seconds: int, find: str, opened: str) -> bytes:
-        """All that the page shows. It is drawn from the last sample, however many people watch."""
+    def overview(self, now: float, span_seconds: int, find: str, opened: str) -> Iterator[bytes]:
+        """The JSON of all that the page shows, in parts that each take little time.
+
+        It is drawn from the last sample, however many people watch.
+        """
         status, history = self._latest or self.sample(now), self._history
-        tenants, timeline = self._tenants(), history.timelines[span_seconds]
-        since = now - span_seconds
+        tenants, since = self._tenants(), now - span_seconds
+        yield to_json(self._summary(status, now, span_seconds)).removesuffix(b"}") + b","
         found = {n: t for n, t in tenants.items() if find in n.casefold()} if find else tenants
         rows: dict[str, Tenant] = {}
         for name in history.tenants.in_order(found, MAX_ROWS, now):
@@ -68,37 +71,40 @@ class Reports:
         members = history.tenants.members(opened, since, now)
         if opened in found:  # it stays on the page, whoever overtakes it
             rows[opened] = _with_few_members(found[opened], (member.name for member in members))
-        worst = history.tenants.worst(tenants, MAX_NAMED, now)
-        return to_json(
-            {
-                "now": now,
-                "status": status,
-                "levels": levels_of(status),
-                "limits": history.limits.by_model,
-                "has_quota_waits": history.limits.has_quota_waits,
-                "lasting_seconds": LASTING_SECONDS,
-                "troubled": [[name, history.tenants.troubles(name, now)] for name in worst],
-                "num_troubled": history.tenants.num_troubled,
-                "span_seconds": span_seconds,
-                "step_seconds": timeline.step_seconds,
-                "points": timeline.points(now),
-                "events": list(history.events.latest),
-                "trial": history.trial,
-                "num_tenants": len(tenants),
-                "num_found": len(found),
-                "nobody": history.tenants.counts(NOBODY, since, now),
-                "tenants": [
-                    {
-                        **vars(view),
-                        "counts": history.tenants.counts(view.name, since, now),
-                        "troubles": history.tenants.troubles(view.name, now),
-                    }
-                    for view in self._views(status, rows.values())
-                ],
-                "members": members,
-                "num_named_members": len(found[opened].members) if opened in found else 0,
-            }
-        )
+        table = {
+            "num_tenants": len(tenants),
+            "num_found": len(found),
+            "nobody": history.tenants.counts(NOBODY, since, now),
+            "members": members,
+            "num_named_members": len(found[opened].members) if opened in found else 0,
+        }
+        yield to_json(table)[1:-1] + b',"tenants":['
+        for number, view in enumerate(self._views(status, rows.values())):
+            counts = history.tenants.counts(view.name, since, now)
+            troubles = history.tenants.troubles(view.name, now)
+            yield b"," * bool(number) + to_json(
+                vars(view) | {"counts": counts, "troubles": troubles}
+            )
+        yield b"]}"
+
+    def _summary(self, status: Status, now: float, span_seconds: int) -> dict[str, object]:
+        history, timeline = self._history, self._history.timelines[span_seconds]
+        worst = history.tenants.worst(self._tenants(), MAX_NAMED, now)
+        return {
+            "now": now,
+            "status": status,
+            "levels": levels_of(status),
+            "limits": history.limits.by_model,
+            "has_quota_waits": history.limits.has_quota_waits,
+            "lasting_seconds": LASTING_SECONDS,
+            "troubled": [[name, history.tenants.troubles(name, now)] for name in worst],
+            "num_troubled": history.tenants.num_troubled,
+            "span_seconds": span_seconds,
+            "step_seconds": timeline.step_seconds,
+            "points": timeline.points(now),
+            "events": list(history.events.latest),
+            "trial": history.trial,
+        }
 
     def _views(self, status: Status, tenants: Iterable[Tenant]) -> Iterator[TenantView]:
         models = [model.admission for model in status.models]

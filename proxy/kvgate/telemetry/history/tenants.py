@@ -140,11 +140,11 @@ class Tenants:
 
     def worst(self, names: Collection[str], count: int, now: float) -> list[str]:
         """Of those with trouble in the hour: the most harmed, and first if it goes on."""
-        ranked = [
+        ranked = (
             (now - tenant.troubled_at > LASTING_SECONDS, -tenant.standing, name)
             for name, tenant in self._troubled.items()
             if name in names
-        ]
+        )
         return [name for *_, name in heapq.nsmallest(count, ranked)]
 
     def in_order(self, names: Collection[str], count: int, now: float) -> Iterator[str]:
