@@ -1,7 +1,6 @@
 """The harness with shadow requests and retry headers, sampling the demand as it goes.
 
-`python -m tests.admission.trials demand` and `shadow` print the tables of docs/deploy.md and
-docs/operations.md.
+`python -m tests.admission.trials demand` and `shadow` print the tables of docs/monitoring.md.
 """
 
 import sys

@@ -1,5 +1,5 @@
 # Scales the vLLM Deployment by the work that kvgate is offered. It needs KEDA, and a Prometheus
-# that scrapes every proxy. See docs/deploy.md.
+# that scrapes every proxy. See docs/monitoring.md.
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
 metadata:
