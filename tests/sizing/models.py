@@ -1,5 +1,12 @@
 """The sizes in published models' config.json files. Keys that they omit are omitted here."""
 
+import json
+from pathlib import Path
+
+# Small invented configs, each with what vLLM 0.35 made of it. `record_vllm.py` renews the answers.
+with Path(__file__).with_name("vllm_plans.jsonl").open() as lines:
+    RECORDED = [json.loads(line) for line in lines]
+
 
 def dense(kind, layers, hidden, heads, kv_heads, width, vocab, length, **more):
     return {
@@ -41,7 +48,8 @@ def experts(key, count, width, **more):
 
 
 TIED = {"tie_word_embeddings": True}
-LLAMA3 = {"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}
+LLAMA3_FACTORS = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA3 = {"rope_scaling": {"rope_type": "llama3", **LLAMA3_FACTORS}}
 UNUSED_WINDOW = {"sliding_window": 131072, "use_sliding_window": False}
 
 LLAMA_8B = dense("llama", 32, 4096, 32, 8, 14336, 128256, 131072, **LLAMA3)
@@ -51,6 +59,8 @@ MISTRAL_7B = dense("mistral", 32, 4096, 32, 8, 14336, 32000, 32768, sliding_wind
 MIXTRAL = dense("mixtral", 32, 4096, 32, 8, 14336, 32000, 32768, num_local_experts=8)
 GEMMA2_9B = dense("gemma2", 42, 3584, 16, 8, 14336, 256000, 8192, head_dim=256)
 GEMMA3_4B = gemma3(34, 2560, 10240)
+GEMMA3_27B = gemma3(62, 5376, 21504, num_attention_heads=32, num_key_value_heads=16, head_dim=128)
+QWEN3_NEXT = dense("qwen3_next", 48, 2048, 16, 2, 5120, 151936, 262144, head_dim=256)
 DEEPSEEK_V3 = dense("deepseek_v3", 61, 7168, 128, 128, 18432, 129280, 163840) | experts(
     "n_routed_experts", 256, 2048, n_shared_experts=1, first_k_dense_replace=3,
     rope_scaling={"type": "yarn", "factor": 40}, quantization_config={"quant_method": "fp8"},
@@ -84,9 +94,7 @@ PUBLISHED = {
     "Mixtral 8x7B": (MIXTRAL, 46.70, 131072),
     "Gemma 2 9B": (GEMMA2_9B, 9.242, 344064),
     "Gemma 3 4B": (GEMMA3_4B, 4.300, 139264),
-    "Gemma 3 27B": (
-        gemma3(62, 5376, 21504, num_attention_heads=32, num_key_value_heads=16, head_dim=128),
-        27.43, 507904),
+    "Gemma 3 27B": (GEMMA3_27B, 27.43, 507904),
     "DeepSeek V2 Lite": (
         dense("deepseek_v2", 27, 2048, 16, 16, 10944, 102400, 163840, q_lora_rank=None)
         | experts("n_routed_experts", 64, 1408, n_shared_experts=2, first_k_dense_replace=1),

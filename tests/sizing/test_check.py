@@ -46,6 +46,13 @@ async def test_each_fact_comes_with_its_source(vllm):
     assert len(vllm.probes) == 1
 
 
+async def test_bad_flags_are_json_too():
+    done = await command("--seconds", "0", "--json")
+    result = json.loads(done.stdout)
+    assert (done.exit_code, result["can_serve"]) == (2, False)
+    assert "--seconds must be" in result["error"]
+
+
 async def test_a_server_without_statistics_can_still_be_served(vllm):
     vllm.metrics = "empty"
     result = await check(vllm.url)

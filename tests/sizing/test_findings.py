@@ -47,6 +47,11 @@ def test_a_cache_with_no_room_for_one_more_large_request_is_full():
     assert codes(steady(0.8, 3, 0)) == set()
 
 
+def test_a_full_cache_is_not_met_with_a_memory_fraction():
+    (finding,) = diagnose(steady(0.95, 3, 5))
+    assert "--gpu-memory-utilization is set and the card is not shared, drop it" in finding.advice
+
+
 def test_a_known_cap_is_found_although_the_proxy_holds_the_queue():
     assert codes(steady(0.1, 4, 0), max_num_seqs=4) == {"sequence_cap"}
     assert codes(steady(0.1, 4, 0), max_num_seqs=8) == set()

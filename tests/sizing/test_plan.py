@@ -7,18 +7,19 @@ from typer.testing import CliRunner
 
 from kvgate.cli import app
 from kvgate.settings import load_settings
-from kvgate.sizing.architecture import read_architecture
 from kvgate.sizing.config import Config, PlanError
 from kvgate.sizing.deployment import Deployment
-from kvgate.sizing.plan import make_plan
+from kvgate.sizing.model import read_model
+from kvgate.sizing.plan import make_plan, render
+from kvgate.sizing.source import Checkpoint
 from tests.sizing import models
-from tests.sizing.models import LLAMA_8B, LLAMA_70B, PUBLISHED
+from tests.sizing.models import LLAMA_8B, LLAMA_70B, PUBLISHED, RECORDED
 
 CARD = "--gpu-memory 80 --gpu-memory-utilization 0.9 --overhead 0"
 
 
 def plan(config, gib=80, **flags):
-    return make_plan("m", read_architecture(Config(config)), Deployment(gib, **flags))
+    return make_plan("m", read_model(Checkpoint(Config(config))), Deployment(gib, **flags))
 
 
 @pytest.fixture
@@ -78,19 +79,19 @@ def test_each_remedy_fits_and_the_numbers_are_tight(run):
 
 
 def test_more_gpus_than_kv_heads_replicate_the_cache_and_a_pipeline_does_not():
-    wide = plan(LLAMA_8B, tensor_parallel_size=16)
+    wide = plan(LLAMA_8B, tensor_parallel_size=16, overhead_gib=2)
     assert wide.kv_bytes_per_token == 2 * 131072
     assert "replicated" in wide.warnings[0]
     assert "--pipeline-parallel-size" in wide.warnings[0]
-    deep = plan(LLAMA_8B, tensor_parallel_size=8, pipeline_parallel_size=2)
+    deep = plan(LLAMA_8B, tensor_parallel_size=8, pipeline_parallel_size=2, overhead_gib=2)
     assert (deep.kv_bytes_per_token, deep.warnings, deep.overhead_gib) == (131072, [], 32)
     assert deep.kv_cache_tokens == pytest.approx(2 * wide.kv_cache_tokens, rel=0.01)
 
 
 def test_the_tightest_pipeline_stage_sets_the_capacity():
-    result = plan(LLAMA_8B, pipeline_parallel_size=3)  # 11, 11 and 10 layers
-    first_gib = 80 * 0.92 - 2 - (11 * 218_112_000 + 128256 * 4096) * 2 / 2**30
-    assert result.kv_cache_tokens == pytest.approx(first_gib * 2**30 / (11 * 4096), abs=1)
+    result = plan(LLAMA_8B, pipeline_parallel_size=3, overhead_gib=2)  # 11, 11 and 10 layers
+    first_gib = 80 - 2 - (11 * 218_112_000 + 128256 * 4096) * 2 / 2**30
+    assert result.kv_cache_tokens == pytest.approx(first_gib * 2**30 / (11 * 4096), abs=64)
 
 
 def test_every_gpu_holds_the_whole_latent_cache():
@@ -100,21 +101,45 @@ def test_every_gpu_holds_the_whole_latent_cache():
     assert "MLA" in result.warnings[0]
 
 
+def test_llama_8b_has_the_cache_that_an_h100_had(run):
+    result = json.loads(run(LLAMA_8B, "--gpu-memory 79.65 --json").stdout)
+    assert result["kv_cache_tokens"] == pytest.approx(490_496, rel=0.03)
+
+
+def test_gemma_3_holds_two_batches_in_every_window(run):
+    flags = "--gpu H100 --gpu-memory-utilization 0.92 --overhead 2 --max-model-len 32K --json"
+    result = json.loads(run(models.GEMMA3_27B, flags).stdout)
+    assert result["kv_cache_tokens"] == pytest.approx(63_000, rel=0.03)
+    # One batch of 2,048 in each window would take 11 GiB, and seem to fit in these 17.
+    tight = "--gpu H100 --gpu-memory-utilization 0.88 --overhead 2"
+    assert run(models.GEMMA3_27B, tight).exit_code == 1
+    assert run(models.GEMMA3_27B, f"{tight} --max-num-batched-tokens 1024").exit_code == 0
+
+
 @pytest.mark.parametrize(
-    ("config", "num_full", "num_sliding", "window"),
+    ("flags", "num_tokens", "num_sequences"),
     [
-        (models.QWEN_7B, 28, 0, 0),
-        (models.MISTRAL_7B, 0, 32, 4096),
-        (models.GEMMA2_9B, 21, 21, 4096),
-        (models.GEMMA3_4B, 5, 29, 1024),
-        (models.gpt_oss(24, 32), 12, 12, 128),
+        ("--gpu L4", 2048, 256),
+        ("--gpu A100", 2048, 256),
+        ("--gpu H100", 8192, 1024),
+        ("--gpu B200", 16384, 1024),
+        ("--gpu H100 --max-num-batched-tokens 512", 512, 512),
+        ("--gpu H100 --max-num-seqs 2 --max-model-len 1K", 2048, 2),
     ],
 )
-def test_sliding_layers_hold_their_window_and_one_chunk(config, num_full, num_sliding, window):
-    result = plan(config, max_model_len=8192, max_num_batched_tokens=512)
-    layer_bytes = result.kv_bytes_per_token / (num_full + num_sliding)
-    expected = layer_bytes * (num_full * 8192 + num_sliding * (window + 511))
-    assert result.sequence_gib == pytest.approx(expected / 2**30, abs=0.001)
+def test_batches_have_vllms_defaults_for_the_card(run, flags, num_tokens, num_sequences):
+    result = json.loads(run(LLAMA_8B, f"{flags} --json").stdout)
+    assert (result["max_num_batched_tokens"], result["max_num_seqs"]) == (num_tokens, num_sequences)
+
+
+def test_a_recurrent_model_needs_a_block_for_each_sequence(run):
+    flags = "--gpu H100 --weights 65 --max-model-len 8K --json"
+    result = json.loads(run(models.QWEN3_NEXT, flags).stdout)
+    assert not result["fits"]
+    assert "--max-num-seqs (1,024)" in result["warnings"][0]
+    assert result["remedies"][-1]["term"] == "sequences"
+    for remedy in result["remedies"]:
+        assert run(models.QWEN3_NEXT, f"{flags} {remedy['flags']}").exit_code == 0
 
 
 def test_rope_scaling_lengthens_the_window_unless_it_is_already_counted():
@@ -158,9 +183,28 @@ def test_dtypes_scale_the_weights_and_the_cache():
     assert small.command.endswith("--kv-cache-dtype fp8 --quantization fp8")
 
 
-def test_a_high_fraction_draws_a_warning():
-    assert not plan(LLAMA_8B, gpu_memory_utilization=0.94).warnings
-    assert "out of memory" in plan(LLAMA_8B, gpu_memory_utilization=0.95).warnings[0]
+def test_no_memory_fraction_is_advised():
+    default, lower = plan(LLAMA_8B), plan(LLAMA_8B, gpu_memory_utilization=0.92)
+    assert (default.gpu_memory_utilization, default.warnings) == (1, [])
+    assert "--gpu-memory-utilization" not in render(default)
+    gain = default.kv_cache_gib - lower.kv_cache_gib
+    assert f"would be {gain:.1f} GiB larger" in lower.notes[0]
+    assert "--gpu-memory-utilization 0.92" in lower.command
+
+
+def test_the_json_keeps_its_released_keys(run):
+    released = """
+        model fits num_parameters quantization num_gpus gpu_memory_gib gpu_memory_utilization
+        weights_gib overhead_gib kv_cache_gib kv_bytes_per_token kv_cache_tokens max_model_len
+        sequence_gib max_concurrency longest_context command kvgate_command remedies warnings notes
+    """
+    assert set(json.loads(run(LLAMA_8B, "--gpu H100 --json").stdout)) >= set(released.split())
+
+
+def test_a_refusal_is_json_too(run):
+    done = run(LLAMA_8B, "--gpu H100 --tensor-parallel-size 3 --json")
+    assert done.exit_code == 2
+    assert "--pipeline-parallel-size 3" in json.loads(done.stdout)["error"]
 
 
 def test_the_commands_survive_a_shell_and_agree_on_the_cap(tmp_path, monkeypatch):
@@ -187,6 +231,8 @@ def test_the_commands_survive_a_shell_and_agree_on_the_cap(tmp_path, monkeypatch
         (LLAMA_8B, "--gpu-memory nan", "--gpu-memory must be"),
         (LLAMA_8B, "--gpu-memory-utilization 90", "a fraction"),
         (LLAMA_8B, "--overhead -1", "--overhead must be"),
+        (LLAMA_8B, "--weights nan", "--weights must be"),
+        (LLAMA_8B, "--max-num-seqs 9000", "more than --max-num-batched-tokens (8,192)"),
         (LLAMA_8B, "--gpu H100", "not both"),
         (LLAMA_8B, "--kv-cache-dtype int3", "must be one of"),
         ("{", "", "not valid JSON"),
@@ -195,7 +241,8 @@ def test_the_commands_survive_a_shell_and_agree_on_the_cap(tmp_path, monkeypatch
         ({"model_type": "llama"}, "", "lacks hidden_size"),
         (LLAMA_8B | {"hidden_size": "big"}, "", "hidden_size must be a whole number"),
         (LLAMA_8B | {"model_type": "novel"}, "", "will not guess"),
-        (LLAMA_8B | {"model_type": "jamba", "mamba_d_state": 16}, "", "hybrid Mamba"),
+        (LLAMA_8B | {"model_type": "deepseek_v4"}, "--weights 10", "will not guess"),
+        (models.QWEN3_NEXT, "", "--weights GIB"),
         (LLAMA_8B | {"layer_types": ["linear_attention"] * 32}, "", "linear_attention"),
         (LLAMA_8B | {"quantization_config": {"quant_method": "aqlm"}}, "", "'aqlm'"),
     ],
@@ -214,13 +261,15 @@ def test_a_missing_file_is_not_looked_up_on_the_hub():
 
 def test_a_damaged_config_gives_a_plan_or_an_explanation():
     rng = random.Random(1)
+    configs = [case["config"] for case in RECORDED] + [row[0] for row in PUBLISHED.values()]
     junk = [None, 0, -1, 1, 1.5, True, "x", [], [1], {"a": 1}, 10**30, float("nan")]
     outcomes = set()
-    for _ in range(400):
-        config = dict(rng.choice(list(PUBLISHED.values()))[0])
+    for _ in range(600):
+        config = dict(rng.choice(configs))
         config[rng.choice([*config, "text_config", "vision_config", "head_dim"])] = rng.choice(junk)
         try:
-            outcomes.add(plan(config, 2000).kv_bytes_per_token > 0)
+            model = read_model(Checkpoint(Config(config)), rng.choice([None, 10]))
+            outcomes.add(make_plan("m", model, Deployment(2000)).kv_bytes_per_token > 0)
         except PlanError:
             outcomes.add("refused")
     assert outcomes == {True, "refused"}

@@ -1,5 +1,5 @@
 import json
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -18,12 +18,17 @@ def check(
     """Check the settings and each vLLM server, and name what limits it now."""
     from kvgate.settings import SettingsError
 
+    def refuse(cause: object) -> NoReturn:
+        if as_json:
+            typer.echo(json.dumps({"can_serve": False, "error": str(cause)}, indent=2))
+        process.fail(cause, process.EXIT_BAD_INPUT)
+
     if not 0 < seconds <= _MAX_SECONDS:
-        process.fail(f"--seconds must be over 0 and at most {_MAX_SECONDS}", process.EXIT_BAD_INPUT)
+        refuse(f"--seconds must be over 0 and at most {_MAX_SECONDS}")
     try:
         settings = read_settings(config, upstreams)
     except SettingsError as error:
-        process.fail(error, process.EXIT_BAD_INPUT)
+        refuse(error)
 
     from kvgate.sizing.check_report import render, report
     from kvgate.sizing.survey import survey

@@ -7,9 +7,6 @@ from dataclasses import dataclass
 from kvgate.sizing.config import PlanError
 
 GIB = 1 << 30
-DEFAULT_UTILIZATION = 0.92
-DEFAULT_OVERHEAD_GIB = 2.0
-DEFAULT_BATCHED_TOKENS = 2048
 DTYPE_BYTES = {"auto": 2, "half": 2, "float16": 2, "bfloat16": 2, "float": 4, "float32": 4}
 KV_DTYPE_BYTES = {"float16": 2, "bfloat16": 2, "fp8": 1, "fp8_e4m3": 1, "fp8_e5m2": 1}
 QUANTIZATIONS = ("fp8", "awq", "gptq")
@@ -47,26 +44,32 @@ class Deployment:
     gpu_memory_gib: float
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
-    gpu_memory_utilization: float = DEFAULT_UTILIZATION
-    overhead_gib: float = DEFAULT_OVERHEAD_GIB  # on each GPU
+    gpu_memory_utilization: float | None = None
+    overhead_gib: float | None = None  # on each GPU
     max_model_len: int | None = None
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
     dtype: str = "auto"
     kv_cache_dtype: str = "auto"
     quantization: str | None = None
+    gpu: str | None = None  # a key of GPUS
 
     def __post_init__(self) -> None:
         # Written so that NaN fails each test.
         if not 0 < self.gpu_memory_gib <= _MAX_GIB:
             raise PlanError(f"--gpu-memory must be GiB for one card, over 0 and up to {_MAX_GIB:,}")
-        if not 0 < self.gpu_memory_utilization <= 1:
+        if not 0 < self.memory_fraction <= 1:
             raise PlanError("--gpu-memory-utilization must be a fraction, over 0 and at most 1")
-        if not 0 <= self.overhead_gib <= _MAX_GIB:
+        if not 0 <= (self.overhead_gib or 0) <= _MAX_GIB:
             raise PlanError(f"--overhead must be GiB for one card, from 0 to {_MAX_GIB:,}")
         for flag, value in self._counts().items():
             if value is not None and not 1 <= value <= _MAX_COUNT:
                 raise PlanError(f"{flag} must be from 1 to {_MAX_COUNT:,}")
+        if self.batch_sequences > self.batch_tokens:
+            raise PlanError(
+                f"--max-num-seqs is more than --max-num-batched-tokens ({self.batch_tokens:,}), "
+                "and vLLM would refuse it"
+            )
         _choose("--dtype", self.dtype, *DTYPE_BYTES)
         _choose("--kv-cache-dtype", self.kv_cache_dtype, "auto", *KV_DTYPE_BYTES)
         if self.quantization is not None:
@@ -75,6 +78,34 @@ class Deployment:
     @property
     def num_gpus(self) -> int:
         return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
+    def memory_fraction(self) -> float:
+        """By default vLLM measures what it needs, and gives the cache the rest of the card."""
+        return 1.0 if self.gpu_memory_utilization is None else self.gpu_memory_utilization
+
+    @property
+    def batch_tokens(self) -> int:
+        num_tokens, num_sequences = self._batch_defaults()
+        most = (self.max_num_seqs or num_sequences) * (self.max_model_len or num_tokens)
+        return self.max_num_batched_tokens or min(num_tokens, most)
+
+    @property
+    def batch_sequences(self) -> int:
+        return self.max_num_seqs or min(self._batch_defaults()[1], self.batch_tokens)
+
+    @property
+    def in_flight_tokens(self) -> int:
+        """Each pipeline stage works on a batch, and one more is scheduled ahead."""
+        return (self.pipeline_parallel_size + 1) * self.batch_tokens
+
+    def _batch_defaults(self) -> tuple[int, int]:
+        """`vllm serve` chooses its batches' tokens and sequences by the card."""
+        if self.gpu_memory_gib >= 160:
+            return 16_384, 1024
+        if self.gpu_memory_gib >= 70 and self.gpu != "A100-80GB":
+            return 8192, 1024
+        return 2048, 256
 
     def vllm_command(self, model: str) -> str:
         words = ["vllm", "serve", model, "--host", "127.0.0.1"]
@@ -106,16 +137,18 @@ class Deployment:
         }
 
 
-def card_memory_gib(gpu: str | None, gpu_memory_gib: float | None) -> float:
+def find_card(gpu: str | None, gpu_memory_gib: float | None) -> tuple[str | None, float]:
+    """Its key in GPUS if it was named, and its memory."""
     if gpu is not None and gpu_memory_gib is not None:
         raise PlanError("give --gpu or --gpu-memory, not both")
     if gpu_memory_gib is not None:
-        return gpu_memory_gib
+        return None, gpu_memory_gib
     if gpu is None:
         raise PlanError("give the card's memory as --gpu-memory GIB, or its name as --gpu NAME")
     for name in (*GPUS, *_SAME_CARD):
         if _plain(name) == _plain(gpu):
-            return GPUS[_SAME_CARD.get(name, name)]
+            card = _SAME_CARD.get(name, name)
+            return card, GPUS[card]
     raise PlanError(f"unknown GPU {gpu!r}: give --gpu-memory, or one of {', '.join(GPUS)}")
 
 

@@ -1,133 +1,90 @@
-"""The model layouts whose size is known.
+"""The model types whose cache is known, and their configs as vLLM sees them.
 
-A config.json may omit whatever equals the default of its transformers class, and some traits, such
-as a bias, are in the model's code alone. Both stand here as defaults; `has_` keys are our own.
+Some of a model's layout is in its code alone, so a config with familiar keys proves nothing. A
+type is listed here only with a case in `tests/sizing/vllm_plans.jsonl` on which vLLM agrees.
 """
 
-from collections.abc import Mapping
+import copy
+import os
 from typing import Any
 
 from kvgate.sizing.config import Config, PlanError
 
-_QWEN2 = {"has_qkv_bias": True, "has_window_switch": True, "sliding_window": 4096}
-_QWEN3 = {"has_qk_norm": True, "has_window_switch": True, "sliding_window": 4096}
-_GEMMA = {"head_dim": 256, "tie_word_embeddings": True, "vocab_size": 256_000}
-_GEMMA2 = _GEMMA | {"has_post_norms": True, "sliding_window": 4096, "sliding_window_pattern": 2}
-_GEMMA3 = _GEMMA2 | {
-    "has_qk_norm": True,
-    "has_scaled_length": True,
-    "sliding_window_pattern": 6,
-    "vocab_size": 262_208,
-    "max_position_embeddings": 131_072,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 4,
-}
-_DEEPSEEK = {
-    "kv_lora_rank": 512,
-    "q_lora_rank": 1536,
-    "qk_nope_head_dim": 128,
-    "qk_rope_head_dim": 64,
-    "v_head_dim": 128,
-}
-_BIASED = {"attention_bias": True, "mlp_bias": True, "has_plain_mlp": True}
-
-_FAMILIES: dict[str, Mapping[str, Any]] = {
-    "deepseek_v2": _DEEPSEEK,
-    "deepseek_v3": _DEEPSEEK,
-    "gemma": _GEMMA,
-    "gemma2": _GEMMA2,
-    "gemma3_text": _GEMMA3,
-    "glm4_moe": {"has_qkv_bias": True},
-    "gpt2": _BIASED | {"tie_word_embeddings": True, "has_position_table": True},
-    "gpt_oss": {
-        "attention_bias": True,
-        "mlp_bias": True,
-        "head_dim": 64,
-        "sliding_window": 128,
-        "sliding_window_pattern": 2,
-    },
-    "granite": {},
-    "kimi_k2": _DEEPSEEK,
-    "llama": {},
-    "ministral": {},
-    "ministral3": {},
-    "mistral": {"num_key_value_heads": 8, "sliding_window": 4096},
-    "mixtral": {"num_key_value_heads": 8, "num_local_experts": 8},
-    "olmo2": {},
-    "phi": _BIASED,
-    "phi3": {},
-    "qwen2": _QWEN2,
-    "qwen2_5_vl": _QWEN2,
-    "qwen2_moe": _QWEN2,
-    "qwen2_vl": _QWEN2,
-    "qwen3": _QWEN3 | {"head_dim": 128},
-    "qwen3_moe": _QWEN3,
-    "qwen3_vl": _QWEN3 | {"head_dim": 128},
-    "qwen3_vl_moe": _QWEN3,
-    "smollm3": {"tie_word_embeddings": True, "has_window_switch": True},
-}
-# A nested text_config is saved as a difference from its class, so even its sizes may be absent.
-_SEVEN_B = {
-    "hidden_size": 4096,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "vocab_size": 32_000,
-}
-_NESTED: dict[str, Mapping[str, Any]] = {
-    "llama": _SEVEN_B | {"intermediate_size": 11_008, "max_position_embeddings": 2048},
-    "mistral": _SEVEN_B | {"intermediate_size": 14_336, "max_position_embeddings": 131_072},
-    "gemma3_text": {"hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26},
-}
-_GPT2_KEYS = {
-    "n_embd": "hidden_size",
-    "n_layer": "num_hidden_layers",
-    "n_head": "num_attention_heads",
-    "n_inner": "intermediate_size",
-    "n_positions": "max_position_embeddings",
-}
+MAX_LAYERS = 1024
+# Plain transformers, dense or with experts, whose weights `tensors` can count.
+_PLAIN_TYPES = """
+    cohere cohere2 deepseek_v2 deepseek_v3 deepseek_v32 ernie4_5 exaone4 gemma gemma2
+    gemma3 glm glm4 glm4_moe glm4_moe_lite glm_moe_dsa gpt2 gpt_oss granite granitemoe kimi_k2 llama
+    mimo minimax_m2 ministral ministral3 mistral mixtral olmo olmo2 olmo3 olmoe phi phi3 phimoe
+    qwen2 qwen2_5_vl qwen2_moe qwen2_vl qwen3 qwen3_moe qwen3_vl qwen3_vl_moe seed_oss smollm3
+    stablelm
+"""
+_OTHER_TYPES = """
+    arcee ernie4_5_moe exaone_moe falcon_h1 gemma4 gpt_neox granitemoehybrid hunyuan_v1_dense
+    hunyuan_v1_moe kimi_linear lfm2 lfm2_moe llama4 mimo_v2_flash nemotron nemotron-nas nemotron_h
+    qwen3_5 qwen3_5_moe qwen3_next starcoder2 step3p5
+"""
+PLAIN_TYPES = frozenset(_PLAIN_TYPES.split())
+KNOWN_TYPES = PLAIN_TYPES | frozenset(_OTHER_TYPES.split())
+ASK_VLLM = "Start vLLM, and `kvgate check` will show the real capacity."
 _SHARED_KEYS = ("tie_word_embeddings", "quantization_config", "dtype", "torch_dtype")
-_STATE_KEYS = ("mamba", "ssm_", "linear_attn", "linear_key", "hybrid_override", "conv_kernel")
-_ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 
 
-def text_config(config: Config) -> Config:
-    """The language model's config, with its family's defaults. Refuses an unknown layout."""
-    nested = config.section("text_config")
-    shared = {key: config.values[key] for key in _SHARED_KEYS if key in config.values}
-    text = nested.with_defaults(shared) if nested.values else config
-    name = text.text("model_type") or config.text("model_type") or _type_from_class(config)
-    _refuse_other_layers(name, text)
-    family = next(
-        (n for n in (name, name.removesuffix("_text"), f"{name}_text") if n in _FAMILIES), ""
-    )
-    if not family:
+def text_config(outer: Config) -> tuple[str, Config]:
+    """The language model's type and its config, filled in. Refuses an unknown layout."""
+    nested = outer.section("text_config")
+    shared = {key: outer.values[key] for key in _SHARED_KEYS if key in outer.values}
+    text = nested.with_defaults(shared) if nested.values else outer
+    name = text.text("model_type") or outer.text("model_type") or _type_from_class(outer)
+    family = name.removesuffix("_text")
+    if family not in KNOWN_TYPES:
         subject = f"the layout of model type {name!r}" if name else "a config with no model_type"
         raise PlanError(
-            f"kvgate does not know {subject}, and will not guess its size. {_ASK_VLLM}\n"
-            f"Known types: {', '.join(_FAMILIES)}."
+            f"kvgate does not know {subject}, and will not guess its size. {ASK_VLLM}\n"
+            f"Known types: {', '.join(sorted(KNOWN_TYPES))}."
         )
-    if family == "gpt2":
-        text = text.with_defaults({new: text.values.get(old) for old, new in _GPT2_KEYS.items()})
-    if nested.values:
-        text = text.with_defaults(_NESTED.get(family, {}))
-    return text.with_defaults(_FAMILIES[family])
-
-
-_ASK_VLLM = "Start vLLM, and `kvgate check` will show the real capacity."
+    if nested.values:  # the head belongs to the whole model, whose class may tie it
+        is_tied = getattr(_config_class(outer.text("model_type")), "tie_word_embeddings", None)
+        text = text.with_defaults({} if is_tied is None else {"tie_word_embeddings": is_tied})
+    return family, _filled_in(family, text, is_nested=bool(nested.values))
 
 
 def _type_from_class(config: Config) -> str:
     classes = [name.lower().removesuffix("forcausallm") for name in config.items("architectures")]
-    known = (family for family in _FAMILIES if family.replace("_", "") in classes)
+    known = (family for family in sorted(KNOWN_TYPES) if family.replace("_", "") in classes)
     return next(known, classes[0] if classes else "")
 
 
-def _refuse_other_layers(name: str, config: Config) -> None:
-    signs = sorted(set(config.items("layer_types")) - _ATTENTION_LAYERS)
-    signs += [key for key in config.values if key.startswith(_STATE_KEYS) and config.flag(key)]
-    if signs:
-        raise PlanError(
-            f"kvgate does not know the layout of {name!r}: it has layers other than full or "
-            f"sliding-window attention ({signs[0]}), as hybrid Mamba and linear-attention models "
-            f"do. Their cache is not a fixed size for each token. {_ASK_VLLM}"
-        )
+def _config_class(name: str) -> Any:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # it warns that torch is missing
+    from transformers import CONFIG_MAPPING
+
+    # The mapping loads its classes on demand, which its `get` does not.
+    return CONFIG_MAPPING[name] if name in CONFIG_MAPPING else None  # noqa: SIM401
+
+
+def _filled_in(family: str, config: Config, *, is_nested: bool) -> Config:
+    """vLLM reads the file through its transformers class, which has defaults and derives keys."""
+    config_class = _config_class(f"{family}_text") or _config_class(family)
+    if config_class is None:
+        return config
+    if "text_config" in config_class.sub_configs:
+        return config  # the class is for the whole of a multimodal model
+    aliases = config_class.attribute_map
+
+    def with_aliases(values: dict[str, Any]) -> Config:
+        return Config({new: values[old] for new, old in aliases.items() if old in values} | values)
+
+    given = with_aliases(dict(config.values))
+    # Only a nested config is saved as a difference from its class, and may leave out its sizes.
+    for key in ("hidden_size", "num_attention_heads"):
+        given.count(key, 1 if is_nested else None)
+    may_omit_depth = is_nested or given.flag("layer_types")
+    given.count("num_hidden_layers", 1 if may_omit_depth else None, most=MAX_LAYERS)
+    given.count("num_labels", 1, most=MAX_LAYERS)  # the class makes a list of this length too
+    try:
+        filled = config_class(**copy.deepcopy(config.values)).to_dict()
+    except Exception as error:  # the classes raise many kinds
+        cause = " ".join(str(error).split())[:300]
+        raise PlanError(f"config.json is not valid for model type {family!r}: {cause}") from None
+    return with_aliases({**config.values, **filled})

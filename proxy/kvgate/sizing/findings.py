@@ -139,8 +139,9 @@ def _cache_pressure(gauges: list[_Gauges]) -> Iterator[Finding]:
             f"The KV cache had no room in {len(full)} of {len(gauges)} readings: up to "
             f"{max(g.usage for g in full):.0%} used, with {max(g.running for g in full)} requests "
             f"running and {max(g.waiting for g in full)} waiting.",
-            "Enlarge the cache with --gpu-memory-utilization, --kv-cache-dtype fp8 or quantised "
-            "weights; `kvgate plan` shows what each gives. A higher --max-num-seqs will not help.",
+            "Enlarge the cache with --kv-cache-dtype fp8 or quantised weights; `kvgate plan` shows "
+            "what each gives. If --gpu-memory-utilization is set and the card is not shared, drop "
+            "it: vLLM 0.35 then takes all that is free. A higher --max-num-seqs will not help.",
         )
 
 

@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from kvgate.sizing.architecture import Kind, Tensor
 from kvgate.sizing.config import Config, PlanError
+from kvgate.sizing.tensors import Kind, Tensor
 
 _SCALE_BITS = 16
 _MXFP4_BITS = 4 + 8 / 32
@@ -30,9 +30,9 @@ class _Rule:
 @dataclass(frozen=True, slots=True)
 class Quantization:
     method: str
-    rules: tuple[_Rule, ...]
-    exceptions: tuple[str, ...]
-    has_fp8_cache: bool
+    rules: tuple[_Rule, ...]  # none if we do not know how the method stores weights
+    exceptions: tuple[str, ...] = ()
+    cache_bits: int | None = None
 
     def bits(self, tensor: Tensor) -> float | None:
         """None if the tensor keeps the model's dtype."""
@@ -45,19 +45,30 @@ class Quantization:
 def read_quantization(config: Config) -> Quantization | None:
     if not config.values:
         return None
-    method = config.text("quant_method").lower()
-    cache = config.section("kv_cache_scheme")
+    # ModelOpt's own file, hf_quant_config.json, nests its keys and names no method.
+    is_declared = config.flag("quant_method") or config.flag("quantization")
+    config = config.section("quantization").with_defaults(config.values)
+    method = config.text("quant_method").lower().replace("compressed_", "compressed-")
+    if method.startswith("modelopt") or (not method and config.flag("quant_algo")):
+        method = "modelopt"
     return Quantization(
         method,
         tuple(_rules(method, config)),
         tuple(pattern for key in _EXCEPTION_KEYS for pattern in config.items(key)),
-        cache.count("num_bits", 0) == 8 or config.text("kv_cache_quant_algo").lower() == "fp8",
+        _cache_bits(config) if is_declared else None,  # else vLLM does not look for it
     )
+
+
+def _cache_bits(config: Config) -> int | None:
+    if isinstance(config.values.get("kv_cache_scheme"), dict):
+        return config.section("kv_cache_scheme").count("num_bits", 0) or None
+    name = config.text("kv_cache_scheme") or config.text("kv_cache_quant_algo")
+    return {"FP8": 8, "NVFP4": 4}.get(name.upper())
 
 
 def _rules(method: str, config: Config) -> list[_Rule]:
     match method, config.text("quant_algo").upper():
-        case ("fp8" | "fbgemm_fp8", _) | ("modelopt", "FP8"):
+        case ("fp8" | "fbgemm_fp8", "" | "FP8") | ("modelopt", "FP8"):
             return [_Rule(8)]
         case "modelopt", "NVFP4":
             return [_Rule(_NVFP4_BITS)]
@@ -76,10 +87,7 @@ def _rules(method: str, config: Config) -> list[_Rule]:
             sections = map(groups.section, groups.values)
             rules = [_compressed(group) for group in sections if group.flag("weights")]
             return sorted(rules, key=lambda rule: "Linear" in rule.targets)  # names win over it
-    raise PlanError(
-        f"kvgate does not know how this checkpoint's quantization_config (method {method!r}) "
-        "stores weights, and will not guess. Plan the original model with --quantization instead."
-    )
+    return []
 
 
 def _compressed(group: Config) -> _Rule:
