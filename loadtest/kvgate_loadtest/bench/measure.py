@@ -15,7 +15,7 @@ from kvgate_loadtest.bench.upstream import SENT_AT, STEP_SECONDS, WINDOW
 from kvgate_loadtest.processes import START_SECONDS, Failed, until
 
 CONCURRENCY = 32
-_CHUNK_SECONDS = 0.8
+_CHUNK_SECONDS = 4.0  # long enough for the periodic work of a proxy to average out
 _HEADERS = {"Content-Type": "application/json", "Authorization": f"Bearer {API_KEY}"}
 _COUNT_HEADER = "x-kvgate-prompt-tokens"
 
