@@ -72,7 +72,10 @@ SEEDS = {
         event({"type": "response.completed", "response": {"usage": _USAGE}}),
         event({"type": "message_start", "message": {"usage": _USAGE}}),
     ],
-    large_reply: [json.dumps({"choices": [{"finish_reason": "abort"}], "usage": _USAGE}).encode()],
+    large_reply: [
+        json.dumps({"choices": [{"finish_reason": "abort"}], "usage": _USAGE}).encode(),
+        json.dumps({"usage": _USAGE | {"prompt_tokens": 10**100}}).encode(),
+    ],
     metrics_page: [
         b'vllm:kv_cache_usage_perc{engine="0"} 0.5\nvllm:num_requests_running{engine="1"} 3.0\n',
         b'vllm:cache_config_info{block_size="16",engine="0"} 1.0\nprocess_start_time_seconds 1e9\n',

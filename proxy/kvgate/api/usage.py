@@ -12,6 +12,7 @@ from kvgate.api.routes import Api
 
 _MAX_USAGE_BYTES = 4096
 _MAX_KEY_BYTES = 32
+_MAX_TOKENS = 1 << 32  # no real count is higher, and sums of counts must fit in 64 bits
 # No JSON string can hold a bare quote, so the model's text cannot pass for this.
 _GAVE_UP = re.compile(rb'"finish_reason": ?"(?:abort|error)"')
 
@@ -56,13 +57,15 @@ class LargeReply:
     def _read(self, text: bytes) -> tuple[bytes, int]:
         """The object that the text starts with, as the client is to get it, and its old size."""
         try:
-            usage, size = json.JSONDecoder().raw_decode(text.decode("latin-1"))
+            _, size = json.JSONDecoder().raw_decode(text.decode("latin-1"))
         except (ValueError, RecursionError):
             return b"", 0
+        text = text[:size]
+        usage = load_object(text)
         self.usage = read_usage(self._api, usage) or self.usage
         most = self._max_cached_tokens
         is_changed = most is not None and _limit_cached(self._api, usage, most)
-        return orjson.dumps(usage) if is_changed else text[:size], size
+        return _rewritten(usage, text) if is_changed else text, size
 
 
 def with_limited_cached(api: Api, data: bytes, max_tokens: int) -> bytes:
@@ -73,7 +76,14 @@ def with_limited_cached(api: Api, data: bytes, max_tokens: int) -> bytes:
     reply = load_object(data)
     holder = as_object(reply.get("response") or reply.get("message")) or reply
     is_changed = _limit_cached(api, as_object(holder.get("usage")), max_tokens)
-    return orjson.dumps(reply) if is_changed else data
+    return _rewritten(reply, data) if is_changed else data
+
+
+def _rewritten(changed: Json, original: bytes) -> bytes:
+    try:
+        return orjson.dumps(changed)
+    except orjson.JSONEncodeError:  # orjson reads deeper nesting than it writes
+        return original
 
 
 def read_usage(api: Api, usage: Any) -> Usage | None:
@@ -114,4 +124,4 @@ def load_object(data: bytes) -> Json:
 
 def _count(holder: Any, key: str) -> int | None:
     value = holder.get(key) if isinstance(holder, dict) else None
-    return value if type(value) is int and value >= 0 else None
+    return value if type(value) is int and 0 <= value <= _MAX_TOKENS else None
