@@ -1,6 +1,7 @@
 """Starting and stopping, in this process and as a real one."""
 
 import asyncio
+import contextlib
 import json
 import os
 import re
@@ -11,9 +12,9 @@ import sys
 import pytest
 import yaml
 
-from kvgate.server import StartupError
+from kvgate.server import Proxy, StartupError
 from tests.support import behaviours as do
-from tests.support.gate import Client, Reply, chat_body, words
+from tests.support.gate import Client, Reply, chat_body, settings_for, words
 from tests.support.waiting import until
 
 
@@ -96,6 +97,20 @@ async def test_a_drain_refuses_those_who_wait_for_quota(start_gate, vllm):
     await until(lambda: vllm.count("/tokenize") == 2)
     await gate.proxy.drain(asyncio.Event())
     assert (await waiting).outcome == "shutting_down"
+
+
+async def test_background_work_that_misses_a_cancellation_is_still_stopped(vllm):
+    async def work():
+        with contextlib.suppress(asyncio.CancelledError):
+            started.set()
+            await asyncio.Event().wait()
+        await asyncio.Event().wait()
+
+    started = asyncio.Event()
+    async with asyncio.timeout(20), Proxy(settings_for(vllm)) as proxy:
+        task = proxy.spawn(work())
+        await started.wait()
+    assert task.cancelled()
 
 
 @pytest.mark.parametrize("port", ["listen", "admin"])

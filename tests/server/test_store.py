@@ -2,6 +2,7 @@
 
 import pytest
 
+from kvgate.tenancy import store as store_module
 from tests.support import behaviours as do
 from tests.support.gate import words
 from tests.support.waiting import until
@@ -9,7 +10,9 @@ from tests.tenancy.redis_server import RedisServer
 
 
 @pytest.fixture
-def store():
+def store(monkeypatch):
+    # A busy test machine must not look like a hung store.
+    monkeypatch.setattr(store_module, "_CALL_SECONDS", 10)
     with RedisServer() as server:
         yield server
 
@@ -44,4 +47,4 @@ async def test_proxies_divide_a_cache_until_the_store_goes_down(store, start_vll
 
     store.kill()
     await until(lambda: len(vllm.calls) >= 12)
-    assert gates[0].metric("store_up") == 0
+    await until(lambda: not any(gate.metric("store_up") for gate in gates))

@@ -72,7 +72,8 @@ class Sender:
         """A refused line keeps its room while it waits, or the next would only be refused too."""
         if (seconds := await self._try(self._order[place], num_bytes)) is not None:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._stopping.wait(), seconds)
+                async with asyncio.timeout(seconds):
+                    await self._stopping.wait()
             heapq.heappush(self._unsent, place)
         self._window.leave(num_bytes)
         self._room_changed.set()

@@ -58,7 +58,8 @@ async def _load(name: str, chat_template: Path | None) -> LocalTokenizer:
 
     # Not an executor: a download that hangs must not keep the process from exiting.
     threading.Thread(target=load, name="load-tokenizer", daemon=True).start()
-    return await asyncio.wait_for(asyncio.wrap_future(loaded), LOAD_SECONDS)
+    async with asyncio.timeout(LOAD_SECONDS):
+        return await asyncio.wrap_future(loaded)
 
 
 async def _compare(ours: LocalTokenizer, theirs: RemoteTokenizer, trust: Trust) -> None:

@@ -39,6 +39,7 @@ from kvgate.upstream import open_session
 log = logging.getLogger(__name__)
 
 _DRAIN_POLL_SECONDS = 0.05
+_CANCEL_AGAIN_SECONDS = 0.5
 _LAST_WORDS_SECONDS = 1.0  # for error events to reach the clients of streams that are cut
 
 
@@ -211,9 +212,12 @@ class Proxy:
             await asyncio.sleep(_DRAIN_POLL_SECONDS)
 
     async def _stop_work(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        # One cancellation may not do. Python 3.11's `wait_for`, which the store's client uses,
+        # drops one that arrives just as its work is done.
+        while self._tasks:
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.wait(self._tasks, timeout=_CANCEL_AGAIN_SECONDS)
         self._bookings.close()
         self._gateway.close()
         self.fleet.counters.close()

@@ -30,7 +30,8 @@ class Reloader:
         seen = self._tried
         while True:
             try:
-                await asyncio.wait_for(self._asked.wait(), POLL_SECONDS)
+                async with asyncio.timeout(POLL_SECONDS):
+                    await self._asked.wait()
             except TimeoutError:
                 # By content, since Kubernetes swaps a link. And only once the file has stopped
                 # changing, since the first half of one can be valid.
