@@ -133,3 +133,16 @@ async def test_a_full_disk_stops_the_job_and_leaves_whole_rows(files, stub, monk
     files.write(lines(20))
     await files.run(stub.url)
     files.assert_all_answered(20)
+
+
+def test_the_lock_ends_with_the_job_though_a_sync_is_still_under_way(tmp_path, monkeypatch):
+    path, in_use = tmp_path / "out.jsonl", []
+    # A system call that has not returned keeps the file open, as a second descriptor does.
+    monkeypatch.setattr(os, "fsync", lambda descriptor: in_use.append(os.dup(descriptor)))
+    first = results.Results(path)
+    first.sync()
+    with pytest.raises(Unusable, match="another kvgate batch"):
+        results.Results(path)
+    first.close()
+    results.Results(path).close()
+    os.close(*in_use)

@@ -33,6 +33,8 @@ class Results:
             raise Unusable(f"cannot write {path}: {error.strerror}") from None
 
     def close(self) -> None:
+        # Closing alone would leave the lock held until a `sync` in another thread had ended.
+        fcntl.flock(self._file, fcntl.LOCK_UN)
         self._file.close()
 
     def successes(self) -> dict[int, int]:
