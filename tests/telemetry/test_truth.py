@@ -35,11 +35,14 @@ async def test_an_overload_is_shown_to_someone_who_comes_after_it(
     tab, start_vllm, start_gate, skip_ahead
 ):
     vllm = await start_vllm(capacity_tokens=4096, behaviour=do.held())
-    gate = await start_gate(vllm, tenants=keyed(chat={"max_wait_seconds": 0.2}))
-    chats = [gate.begin(words(3000, tag), key="sk-chat", stream=True) for tag in "abcd"]
-    await gate.records(3)
+    gate = await start_gate(vllm, tenants=keyed(chat={"max_wait_seconds": 2}))
+    # Its first token comes before the others do, so that they wait for the cache, not for prefill.
+    running = await gate.open(json=chat_body(words(3000, "a"), stream=True), key="sk-chat")
+    await running.content.readline()
+    await asyncio.gather(*(gate.chat(words(3000, tag), key="sk-chat") for tag in "bcd"))
     vllm.release()
-    await asyncio.gather(*chats)
+    await running.read()
+    await gate.records(4)
     skip_ahead(180)
     await until(lambda: not gate.proxy.metrics.history.limits.by_model)
 
