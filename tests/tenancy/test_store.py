@@ -11,6 +11,7 @@ from kvgate.outcome import Outcome
 from kvgate.settings import StoreSettings, Tenant
 from kvgate.tenancy import Quotas, Store
 from kvgate.tenancy import store as store_module
+from tests.support.waiting import until
 from tests.tenancy.helpers import granted, refused, remaining, reserve
 from tests.tenancy.redis_server import RedisServer
 
@@ -44,12 +45,6 @@ async def proxy(server):
             return store, Quotas(store)
 
         yield start
-
-
-async def until(condition):
-    async with asyncio.timeout(20):
-        while not condition():  # noqa: ASYNC110
-            await asyncio.sleep(0.01)
 
 
 async def die(store):
