@@ -95,6 +95,7 @@ class Usage:
     prompt_tokens: int
     output_tokens: int  # over all sequences
     cached_tokens: int | None = None
+    is_estimate: bool = False  # some figure of it is kvgate's own, since vLLM gave none
 
 
 @dataclass(eq=False, slots=True)

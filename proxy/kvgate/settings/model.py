@@ -38,12 +38,14 @@ from kvgate.settings.values import (
     Port,
     Seconds,
     Section,
+    Wait,
     WholeNumber,
     locate,
 )
 
 Host = Annotated[str, AfterValidator(urls.host)]
 Origin = Annotated[str, AfterValidator(urls.origin)]
+ServerFolder = Annotated[str, AfterValidator(urls.server_folder)]
 RoutePattern = Annotated[str, AfterValidator(urls.route_pattern)]
 
 _MEMORY_BYTES = 256 << 20
@@ -165,6 +167,10 @@ class Timeouts(Section):
     silence_seconds: Seconds = 600.0
     """A stream on which vLLM sends nothing for this long is ended."""
 
+    keep_alive_seconds: Wait = 25.0
+    """A stream that has been silent for this long gets bytes, so that no balancer ends it.
+    0 turns it off."""
+
     client_write_seconds: Seconds = 60.0
     """A client that reads nothing for this long is dropped."""
 
@@ -212,6 +218,10 @@ class Settings(Section):
 
     allowed_media_domains: Annotated[frozenset[Host], OneOrMany] = frozenset()
     """Hosts that media URLs in requests may name. `data:` URLs are always allowed."""
+
+    allowed_media_paths: Annotated[frozenset[ServerFolder], OneOrMany] = frozenset()
+    """Folders on vLLM's host that `file:` URLs in requests may name, as vLLM's
+    `--allowed-local-media-path`. Every tenant can read them."""
 
     allowed_origins: Annotated[frozenset[Origin], OneOrMany] = frozenset()
     """Web pages that may call kvgate from a browser, such as `https://app.example`. `*` is any."""

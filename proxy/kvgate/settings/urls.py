@@ -2,6 +2,7 @@
 
 import ipaddress
 import re
+from pathlib import PurePosixPath
 from urllib.parse import SplitResult, urlsplit
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
@@ -80,3 +81,11 @@ def route_pattern(text: str) -> str:
     if not re.fullmatch(r"(/[\w.~:@+=,*-]+)+", text, re.ASCII):
         raise ValueError("must be a path that starts with /, such as /v1/audio/transcriptions")
     return text
+
+
+def server_folder(text: str) -> str:
+    """A folder on vLLM's host, where we cannot look."""
+    path = PurePosixPath(text.strip())
+    if path.root != "/" or ".." in path.parts:
+        raise ValueError("must be a folder's whole path, such as /data")
+    return str(path)
