@@ -105,7 +105,7 @@ async def test_images_are_estimated_and_only_equal_ones_are_shared(start):
         return await counter.count(demand_of(messages=user_says(question, *parts)))
 
     cat, dog = await count(image("data:,cat")), await count(image("data:,dog"))
-    assert not cat.exact
+    assert (cat.exact, cat.least_tokens, cat.is_unpriced) == (False, 0, True)
     assert 0 <= cat.num_tokens - (await count()).num_tokens - MEDIA_TOKENS < 32
     assert num_shared_tokens(cat, dog) < 16
     assert cat.prompts == (await count(image("data:,cat"))).prompts

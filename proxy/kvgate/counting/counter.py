@@ -45,6 +45,14 @@ class Counted:
     local_tokens: int | None = None
     remote_tokens: int | None = None
     is_partial: bool = False  # counting stopped at a prompt that is far too long
+    # It holds a medium of a kind and size whose cost vLLM has not shown yet, so the truth could be
+    # many times our figure.
+    is_unpriced: bool = False
+
+    @property
+    def least_tokens(self) -> int:
+        """The prompt tokens that are certain. vLLM's count is never below this."""
+        return self.num_tokens if self.exact else 0
 
     @property
     def num_tokens(self) -> int:
@@ -256,9 +264,9 @@ class Counter:
             param = demand.api.wire.prompt_field
             raise Refusal(Outcome.INVALID_REQUEST, "A prompt must not be empty.", param=param)
         local_tokens = None if local is None else _num_tokens(local)
-        return Counted(
-            prompts, exact, local_tokens, None if remote is None else _num_tokens(remote)
-        )
+        remote_tokens = None if remote is None else _num_tokens(remote)
+        is_unpriced = any(map(_media_tokens, demand.prompts))
+        return Counted(prompts, exact, local_tokens, remote_tokens, is_unpriced=is_unpriced)
 
 
 def _media_tokens(prompt: Prompt) -> int:
