@@ -5,12 +5,12 @@ import json
 import pytest
 
 from kvgate.tenancy.usage.in_sqlite import InSqlite
-from kvgate.tenancy.usage.totals import Batch, Counts, Row
+from kvgate.tenancy.usage.totals import Batch, Counts, Report, Row
 from tests.cli.test_commands import kvgate
 
 ROWS = {
     Row("2026-03-09", "team", "ci", "m"): Counts(1, 1000, 0, 5),
-    Row("2026-03-10", "team", "", "m"): Counts(2, 300, 100, 20),
+    Row("2026-03-10", "team", "", "m"): Counts(2, 300, 100, 20, 1),
     Row("2026-03-11", "rag", "", "e"): Counts(4, 40, 0, 0),
 }
 
@@ -18,7 +18,7 @@ ROWS = {
 @pytest.fixture
 def usage(tmp_path):
     def usage(*flags, rows=ROWS):
-        asyncio.run(InSqlite(tmp_path).save(Batch(1, rows), {}, {}))
+        asyncio.run(InSqlite(tmp_path).save(Report(Batch(1, rows), "secret")))
         (tmp_path / "kvgate.yaml").write_text("state_dir: .")
         return kvgate("usage", "--config", tmp_path / "kvgate.yaml", *flags)
 
@@ -27,11 +27,17 @@ def usage(tmp_path):
 
 def test_the_table_sums_by_tenant(usage):
     assert usage().stdout == (
-        "tenant  requests  prompt_tokens  cached_tokens  output_tokens\n"
-        "rag            4             40              0              0\n"
-        "team           3          1,300            100             25\n"
-        "total          7          1,340            100             25\n"
+        "tenant  requests  prompt_tokens  cached_tokens  output_tokens  estimated_requests\n"
+        "rag            4             40              0              0                   0\n"
+        "team           3          1,300            100             25                   1\n"
+        "total          7          1,340            100             25                   1\n"
     )
+
+
+def test_json_and_csv_say_how_many_requests_were_estimated(usage):
+    assert [row["estimated_requests"] for row in json.loads(usage("--json").stdout)] == [0, 1]
+    header, *_ = usage("--csv").stdout.splitlines()
+    assert header == "tenant,requests,prompt_tokens,cached_tokens,output_tokens,estimated_requests"
 
 
 def test_both_ends_of_a_period_are_included(usage):
@@ -44,7 +50,7 @@ def test_both_ends_of_a_period_are_included(usage):
 
 
 def test_a_period_without_usage_has_a_total_of_nothing(usage):
-    assert usage("--since", "2027-01-01").stdout.split()[-5:] == ["total", *"0000"]
+    assert usage("--since", "2027-01-01").stdout.split()[-6:] == ["total", *"00000"]
 
 
 @pytest.mark.parametrize(
@@ -60,7 +66,7 @@ def test_a_period_without_usage_has_a_total_of_nothing(usage):
 )
 def test_no_name_is_a_formula_in_csv(usage, name, cell):
     result = usage("--by", "member", "--csv", rows={Row("2026-03-09", "t", name, "m"): Counts(1)})
-    assert list(csv.reader(result.stdout.splitlines()))[1] == [cell, "1", "0", "0", "0"]
+    assert list(csv.reader(result.stdout.splitlines()))[1] == [cell, *"10000"]
 
 
 @pytest.mark.parametrize(

@@ -191,6 +191,33 @@ async def test_closing_saves_more_rows_than_fit_one_batch(new_keeper, clock):
     assert by_member["(other)"] == Counts(200, 2000, 600, 400)
 
 
+async def test_estimates_are_marked_and_a_request_without_tokens_counts(start):
+    proxy = await start()
+    for usage in (Usage(10, 2), Usage(20, 3, is_estimate=True), Usage(0, 0)):
+        proxy.meter.add(DAILY, "", "m", usage)
+        await proxy.save()
+    assert list((await rows(proxy.keeper)).values()) == [Counts(3, 30, 0, 5, 1)]
+    assert proxy.left == [965]
+
+
+async def test_the_secret_is_made_once_and_outlives_its_proxy(start, tmp_path):
+    first, second = await start(), await start()
+    assert len(first.meter.secret) == 64
+    assert second.meter.secret == first.meter.secret
+    stranger = Meter(InSqlite(tmp_path / "elsewhere"))
+    assert stranger.secret == ""
+    await stranger.start()
+    await stranger.close()
+    assert stranger.secret not in ("", first.meter.secret)
+
+
+@only_store
+async def test_proxies_take_the_secret_that_is_stored(start, server):
+    proxy = await start()
+    server.client.hset("kvgate:v1:deployment", "secret", "another")
+    await until(lambda: proxy.meter.secret == "another")
+
+
 async def reader(keeper):
     try:
         async for pair in keeper.rows(date.min, date.max):
@@ -224,13 +251,15 @@ async def test_a_full_disk_is_reported_and_loses_nothing(start, monkeypatch, cap
 @only_sqlite
 async def test_a_deleted_file_does_not_renew_the_budget(start, tmp_path, caplog):
     proxy = await start()
+    secret = proxy.meter.secret
     await proxy.spend(700)
     await proxy.save()
     await asyncio.get_running_loop().run_in_executor(
         proxy.keeper._thread, (tmp_path / FILE_NAME).unlink
     )
     await until(lambda: "Saved usage was lost" in caplog.text)
-    assert (await start()).left == [300]
+    later = await start()
+    assert (later.left, later.meter.secret) == ([300], secret)
 
 
 @only_sqlite
@@ -247,7 +276,7 @@ async def test_old_days_are_dropped(start, clock):
 async def test_a_file_that_is_not_ours_stops_the_start_and_is_left_alone(start, tmp_path):
     path = tmp_path / FILE_NAME
     with contextlib.closing(sqlite3.connect(path)) as database:
-        database.execute("PRAGMA user_version = 2")
+        database.execute("PRAGMA user_version = 99")
     with pytest.raises(UsageError, match="needs a newer release"):
         await start()
     path.write_text("notes " * 100)
@@ -269,10 +298,10 @@ async def test_a_batch_whose_reply_was_lost_is_added_once(start, monkeypatch):
     proxy = await start()
     save, lost = proxy.keeper.save, []
 
-    async def lose_first_reply(batch, known, held):
-        reply = await save(batch, known, held)
-        if batch.rows and not lost:
-            lost.append(batch)
+    async def lose_first_reply(report):
+        reply = await save(report)
+        if report.batch.rows and not lost:
+            lost.append(report)
             raise UsageError("no answer in time")
         return reply
 
@@ -287,6 +316,7 @@ async def test_a_lost_store_stops_nothing_and_is_refilled(start, server):
     proxy = await start()
     await proxy.spend(400)
     await proxy.save()
+    secret = proxy.meter.secret
     server.kill()
     await until(lambda: proxy.meter.problem)
     await proxy.spend(500)
@@ -294,7 +324,8 @@ async def test_a_lost_store_stops_nothing_and_is_refilled(start, server):
     server.start()
     await until(lambda: proxy.meter.problem is None)
     await proxy.save()
-    assert (await start()).left == [100]
+    later = await start()
+    assert (later.left, later.meter.secret) == ([100], secret)
 
 
 async def test_usage_in_format_1_opens_whole(new_keeper, start, clock, tmp_path, request):
@@ -309,8 +340,8 @@ async def test_usage_in_format_1_opens_whole(new_keeper, start, clock, tmp_path,
         with contextlib.closing(sqlite3.connect(tmp_path / FILE_NAME)) as database:
             database.executescript((SAMPLES / "usage_v1.sql").read_text())
     assert {row: counts async for row, counts in reader(keeper)} == {
-        (str(day), "team", "", "m"): (2, 300, 100, 20),
-        (str(day), "team", "ci", "m"): (1, 50, 0, 5),
+        (str(day), "team", "", "m"): (2, 300, 100, 20, 0),
+        (str(day), "team", "ci", "m"): (1, 50, 0, 5, 0),
     }
     clock.go_to(day)
     members = {"ci": Member("team", "ci", tokens_per_month=100)}

@@ -11,36 +11,43 @@ from pathlib import Path
 
 from kvgate.tenancy.usage.totals import (
     KEPT_DAYS,
-    Batch,
     Counts,
     Reply,
+    Report,
     Row,
     Spent,
-    Total,
     UsageError,
 )
 
 FILE_NAME = "usage.sqlite3"
-FORMAT_VERSION = 1
 
-_SCHEMA = f"""
-BEGIN IMMEDIATE;
-CREATE TABLE IF NOT EXISTS usage (
-    day TEXT, tenant TEXT, member TEXT, model TEXT,
-    requests INTEGER, prompt_tokens INTEGER, cached_tokens INTEGER, output_tokens INTEGER,
-    PRIMARY KEY (day, tenant, member, model)
-) WITHOUT ROWID;
-CREATE TABLE IF NOT EXISTS spent (
-    period TEXT, account TEXT, tokens INTEGER, cached_tokens INTEGER, PRIMARY KEY (period, account)
-) WITHOUT ROWID;
-PRAGMA user_version = {FORMAT_VERSION};
-COMMIT;
-"""
+# The statements that lead from each format to the next. An empty file has format 0.
+_MIGRATIONS = (
+    (
+        """CREATE TABLE usage (
+            day TEXT, tenant TEXT, member TEXT, model TEXT,
+            requests INTEGER, prompt_tokens INTEGER, cached_tokens INTEGER, output_tokens INTEGER,
+            PRIMARY KEY (day, tenant, member, model)
+        ) WITHOUT ROWID""",
+        """CREATE TABLE spent (
+            period TEXT, account TEXT, tokens INTEGER, cached_tokens INTEGER,
+            PRIMARY KEY (period, account)
+        ) WITHOUT ROWID""",
+    ),
+    (
+        "ALTER TABLE usage ADD COLUMN estimated_requests INTEGER NOT NULL DEFAULT 0",
+        "CREATE TABLE deployment (name TEXT PRIMARY KEY, value) WITHOUT ROWID",
+    ),
+)
+FORMAT_VERSION = len(_MIGRATIONS)
+
 _ADD_ROW = """
-INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (day, tenant, member, model) DO UPDATE
+INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)
+ON CONFLICT (day, tenant, member, model) DO UPDATE
 SET requests = requests + excluded.requests, prompt_tokens = prompt_tokens + excluded.prompt_tokens,
     cached_tokens = cached_tokens + excluded.cached_tokens,
-    output_tokens = output_tokens + excluded.output_tokens
+    output_tokens = output_tokens + excluded.output_tokens,
+    estimated_requests = estimated_requests + excluded.estimated_requests
 """
 _ADD_SPENT = """
 INSERT INTO spent VALUES (?, ?, ?, ?) ON CONFLICT (period, account) DO UPDATE
@@ -58,10 +65,8 @@ class InSqlite:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="usage")
         self._pruned_on = ""
 
-    async def save(self, batch: Batch, known: dict[Total, Spent], held: dict[str, int]) -> Reply:
-        return await asyncio.get_running_loop().run_in_executor(
-            self._thread, self._save, batch, known
-        )
+    async def save(self, report: Report) -> Reply:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, self._save, report)
 
     async def rows(self, since: date, until: date) -> AsyncIterator[tuple[Row, Counts]]:
         with self._explained("read"):
@@ -82,21 +87,23 @@ class InSqlite:
     async def close(self) -> None:
         self._thread.shutdown(wait=False)
 
-    def _save(self, batch: Batch, known: dict[Total, Spent]) -> Reply:
+    def _save(self, report: Report) -> Reply:
         """The file is opened each time, so that one which was deleted or replaced is noticed."""
         with self._explained("saved"):
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            with closing(sqlite3.connect(self._path)) as database:
-                if not self._version(database):
-                    database.executescript(_SCHEMA)
-                with database:
-                    return self._write(database, batch, known)
+            with closing(sqlite3.connect(self._path)) as database, database:
+                database.execute("BEGIN IMMEDIATE")
+                for version in range(self._version(database), FORMAT_VERSION):
+                    for statement in _MIGRATIONS[version]:
+                        database.execute(statement)
+                    database.execute(f"PRAGMA user_version = {version + 1}")
+                return self._write(database, report)
 
-    def _write(
-        self, database: sqlite3.Connection, batch: Batch, known: dict[Total, Spent]
-    ) -> Reply:
-        reply = Reply({})
-        for total, least in known.items():
+    def _write(self, database: sqlite3.Connection, report: Report) -> Reply:
+        database.execute("INSERT OR IGNORE INTO deployment VALUES ('secret', ?)", [report.secret])
+        deployment = dict(database.execute("SELECT * FROM deployment"))
+        batch, reply = report.batch, Reply(deployment["secret"])
+        for total, least in report.known.items():
             spent = Spent(*database.execute(_READ_SPENT, total).fetchone() or ())
             if spent.tokens < least.tokens:
                 database.execute(_ADD_SPENT, (*total, *least.plus(spent, -1)))

@@ -14,12 +14,11 @@ from kvgate.settings import StoreSettings
 from kvgate.tenancy.store import KEY_VERSION
 from kvgate.tenancy.usage.totals import (
     KEPT_DAYS,
-    Batch,
     Counts,
     Reply,
+    Report,
     Row,
     Spent,
-    Total,
     UsageError,
 )
 from kvgate.timeouts import awake_timeout
@@ -38,31 +37,39 @@ class InStore:
         script = files("kvgate.tenancy.usage").joinpath("usage.lua").read_text()
         self._script = self._redis.register_script(script)
 
-    async def save(self, batch: Batch, known: dict[Total, Spent], held: dict[str, int]) -> Reply:
-        keys = {f"{self._prefix}:meters": 1}
+    async def save(self, report: Report) -> Reply:
+        batch, known = report.batch, report.known
+        keys = {f"{self._prefix}:meters": 1, f"{self._prefix}:deployment": 2}
 
         def key(kind: str, period: str) -> int:
             return keys.setdefault(f"{self._prefix}:{kind}:{period}", len(keys) + 1)
 
-        additions = [
-            (key("usage", row.day), orjson.dumps(row[1:]).decode(), tuple(counts))
-            for row, counts in batch.rows.items()
-        ]
+        additions: list[tuple[int, str, tuple[int, ...]]] = []
+        for row, counts in batch.rows.items():
+            name = orjson.dumps(row[1:]).decode()
+            additions.append((key("usage", row.day), name, counts[:4]))
+            # In a hash of its own, since the first release reads exactly four counts in a row.
+            if counts.estimated_requests:
+                additions.append((key("estimated", row.day), name, counts[4:]))
         totals = [(key("spent", t.period), t.account, tuple(s)) for t, s in batch.totals.items()]
-        report = {
+        message = {
             "proxy": self._proxy,
             "batch": batch.number,
             "additions": additions + totals,
             "known": [(key("spent", t.period), t.account, tuple(s)) for t, s in known.items()],
-            "held": held,
+            "held": report.held,
+            "secret": report.secret,
             "kept_days": KEPT_DAYS,
         }
         try:
             async with awake_timeout(_SAVE_SECONDS):
-                reply = orjson.loads(await self._script(list(keys), [orjson.dumps(report)]))
+                reply = orjson.loads(await self._script(list(keys), [orjson.dumps(message)]))
             spent = [Spent(*map(int, each)) for each in reply["totals"]]
             return Reply(
-                dict(zip(known, spent, strict=True)), dict(reply["held"]), reply["restored"]
+                reply["secret"],
+                dict(zip(known, spent, strict=True)),
+                dict(reply["held"]),
+                reply["restored"],
             )
         # Whatever answers at that address, and whatever the URL's options, requests go on.
         except Exception as error:
@@ -81,16 +88,20 @@ class InStore:
             day = str(since + timedelta(number))
             try:
                 async with awake_timeout(_READ_SECONDS):
-                    # A scan may give a field twice, but it does not hold the store up.
-                    scan = self._redis.hscan_iter(f"{self._prefix}:usage:{day}", count=1000)
-                    fields = {name: counts async for name, counts in scan}
+                    fields = await self._counts(f"{self._prefix}:usage:{day}")
+                    estimated = await self._counts(f"{self._prefix}:estimated:{day}")
             except Exception as error:
                 raise _failure("read", error) from error
             for name, counts in fields.items():
-                yield Row(day, *orjson.loads(name)), Counts(*map(int, orjson.loads(counts)))
+                yield Row(day, *orjson.loads(name)), Counts(*counts, *estimated.get(name, ()))
 
     async def close(self) -> None:
         await self._redis.aclose()
+
+    async def _counts(self, key: str) -> dict[bytes | str, list[int]]:
+        # A scan may give a field twice, but it does not hold the store up.
+        scan = self._redis.hscan_iter(key, count=1000)
+        return {name: list(map(int, orjson.loads(counts))) async for name, counts in scan}
 
 
 def _failure(verb: str, error: Exception) -> UsageError:

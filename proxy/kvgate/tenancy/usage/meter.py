@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import secrets
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -12,7 +13,17 @@ from itertools import islice
 from kvgate.admission.messages import Usage
 from kvgate.settings import Tenant
 from kvgate.settings.members import member_account
-from kvgate.tenancy.usage.totals import Batch, Counts, Keeper, Period, Row, Spent, Total, UsageError
+from kvgate.tenancy.usage.totals import (
+    Batch,
+    Counts,
+    Keeper,
+    Period,
+    Report,
+    Row,
+    Spent,
+    Total,
+    UsageError,
+)
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +41,8 @@ class Meter:
         self.is_shared = keeper.is_shared
         self.problem: str | None = None  # why the last save failed
         self.newly_held: Counter[str] = Counter()  # tokens, since the others were last told
+        # Random, and the same for all that share the keeper. Empty until the keeper has answered.
+        self.secret = ""
         self._keeper = keeper
         self._day_number, self._today = -1, ""
         self._names: defaultdict[str, set[str]] = defaultdict(set)  # today's, by tenant
@@ -88,7 +101,9 @@ class Meter:
             else:
                 member = OTHER_NAMES
         cached_tokens = min(usage.cached_tokens or 0, usage.prompt_tokens)
-        counts = Counts(1, usage.prompt_tokens, cached_tokens, usage.output_tokens)
+        counts = Counts(
+            1, usage.prompt_tokens, cached_tokens, usage.output_tokens, int(usage.is_estimate)
+        )
         key = Row(today, tenant.name, member, model), is_named
         self._rows[key] = counts.plus(self._rows.get(key, Counts()))
         _add_to_totals(self._unsaved, *key, counts)
@@ -145,7 +160,9 @@ class Meter:
             wanted.update(self._some_watched())
         self.newly_held.clear()
         known = {total: self._saved.get(total, Spent()) for total in wanted}
-        reply = await self._keeper.save(batch, known, dict(self._held))
+        secret = self.secret or secrets.token_hex(32)
+        reply = await self._keeper.save(Report(batch, secret, known, dict(self._held)))
+        self.secret = reply.secret
         self._saved |= reply.totals
         self._held_elsewhere = reply.held_elsewhere
         for total, spent in batch.totals.items():

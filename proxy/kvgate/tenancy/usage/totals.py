@@ -1,5 +1,6 @@
 """What is kept of usage, and what is asked of the place that keeps it."""
 
+import operator
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, time, timedelta
@@ -44,11 +45,10 @@ class Counts(NamedTuple):
     prompt_tokens: int = 0  # cached ones included
     cached_tokens: int = 0
     output_tokens: int = 0
+    estimated_requests: int = 0  # those with a figure that is kvgate's own, since vLLM gave none
 
     def plus(self, other: "Counts") -> "Counts":
-        return Counts(
-            self[0] + other[0], self[1] + other[1], self[2] + other[2], self[3] + other[3]
-        )
+        return Counts(*map(operator.add, self, other))
 
 
 class Total(NamedTuple):
@@ -76,8 +76,20 @@ class Batch:
 
 
 @dataclass(slots=True)
+class Report:
+    """What a proxy tells the keeper at each save."""
+
+    batch: Batch
+    secret: str  # kept if the keeper has none
+    # To be read again. One that is found lower than it is known to have been is raised to that.
+    known: dict[Total, Spent] = field(default_factory=dict)
+    held: dict[str, int] = field(default_factory=dict)  # tokens that running requests reserve
+
+
+@dataclass(slots=True)
 class Reply:
-    totals: dict[Total, Spent]
+    secret: str
+    totals: dict[Total, Spent] = field(default_factory=dict)
     held_elsewhere: dict[str, int] = field(default_factory=dict)  # tokens, by account
     was_restored: bool = False  # a total was lower than it had been
 
@@ -85,12 +97,8 @@ class Reply:
 class Keeper(Protocol):
     is_shared: bool  # with other proxies
 
-    async def save(self, batch: Batch, known: dict[Total, Spent], held: dict[str, int]) -> Reply:
-        """Adds the batch, and reads the `known` totals again. Raises `UsageError`.
-
-        A total that is found lower than it is known to have been is first raised to that.
-        `held` is what this proxy has reserved for each account.
-        """
+    async def save(self, report: Report) -> Reply:
+        """Adds the report's batch, all or nothing. Raises `UsageError`."""
 
     def rows(self, since: date, until: date) -> AsyncIterator[tuple[Row, Counts]]:
         """Both days are included. Raises `UsageError`."""

@@ -1,6 +1,6 @@
 -- Adds one proxy's batch of usage, once, and tells it the totals and what the others hold.
 --
--- KEYS: the hash of meters, then the hashes that the report names by their place here.
+-- KEYS: the hashes of meters and of the deployment, then those that the report names by their place.
 -- ARGV: the report, as JSON. Each value in those hashes is a JSON list of counts.
 
 local report = cjson.decode(ARGV[1])
@@ -35,6 +35,9 @@ end
 redis.call('HSET', KEYS[1], own_field, cjson.encode({at = now, batch = report.batch, held = report.held}))
 redis.call('EXPIRE', KEYS[1], report.kept_days * DAY_SECONDS)
 
+redis.call('HSETNX', KEYS[2], 'secret', report.secret)
+local secret = redis.call('HGET', KEYS[2], 'secret')
+
 local restored = false
 for _, entry in ipairs(report.known) do
   if (read(entry)[1] or 0) < entry[3][1] then
@@ -53,4 +56,4 @@ end
 
 local totals = {}
 for i, entry in ipairs(report.known) do totals[i] = read(entry) end
-return cjson.encode({totals = totals, held = held, restored = restored})
+return cjson.encode({totals = totals, held = held, restored = restored, secret = secret})
