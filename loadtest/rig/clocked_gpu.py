@@ -14,13 +14,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from stand_in_model import Answer, StandInModel
 from vllm.platforms.interface import Platform, PlatformEnum
 
-from kvgate_loadtest.sim.cost import OVERLAP_SECONDS, answer_tokens, step_seconds
+from kvgate_loadtest.sim.cost import OVERLAP_SECONDS, step_seconds
 from kvgate_loadtest.sim.layout import parse_layout
 
 LAYOUT = parse_layout(os.environ.get("RIG_LAYOUT", "dense"))
-ANSWER_TEXT = " the time of day and night was long in one small town by the sea"
 
 
 def register() -> str:
@@ -71,18 +71,8 @@ class ClockedPlatform(Platform):  # type: ignore[misc]
 
 @dataclass
 class Sequence:
-    num_prompt_tokens: int
+    answer: Answer
     num_tokens: int  # prompt and answer so far
-    num_answer_tokens: int | None  # where the model stops; None for never
-
-    @classmethod
-    def of(cls, request: Any) -> "Sequence":
-        params = request.sampling_params
-        stop = answer_tokens(
-            request.prompt_token_ids, seed=params.seed, min_tokens=params.min_tokens
-        )
-        num_tokens = len(request.prefill_token_ids or request.prompt_token_ids)
-        return cls(len(request.prompt_token_ids), num_tokens, None if params.ignore_eos else stop)
 
 
 class ClockedWorker:
@@ -97,8 +87,8 @@ class ClockedWorker:
             )
         tokenizer: Any = AutoTokenizer.from_pretrained(vllm_config.model_config.tokenizer)
         self._config = vllm_config
-        self._answer_ids: list[int] = tokenizer.encode(ANSWER_TEXT, add_special_tokens=False)
-        self._end_id: int = tokenizer.eos_token_id
+        self._model = StandInModel(tokenizer)
+        self._prompt_cost = float(os.environ.get("RIG_PROMPT_COST", "1"))
         self._speed = float(os.environ.get("RIG_SPEED", "1"))
         self._sequences: dict[str, Sequence] = {}
         self._step_end = 0.0
@@ -159,7 +149,7 @@ class ClockedWorker:
         sampled = [self._sample(self._sequences[id_], sum(chunk)) for id_, chunk in chunks.items()]
         if chunks:
             start = self._step_end if now - self._step_end < OVERLAP_SECONDS else now
-            self._step_end = start + step_seconds(chunks.values()) / self._speed
+            self._step_end = start + step_seconds(chunks.values(), self._prompt_cost) / self._speed
             time.sleep(max(0.0, self._step_end - time.monotonic()))
         fields = {"req_ids": list(chunks), "sampled_token_ids": sampled}
         if "req_id_to_index" in ModelRunnerOutput.__dataclass_fields__:  # older releases
@@ -175,7 +165,9 @@ class ClockedWorker:
         running = step.scheduled_cached_reqs
         computed = dict(zip(running.req_ids, running.num_computed_tokens, strict=True))
         for new in step.scheduled_new_reqs:  # a preempted request comes back as a new one
-            self._sequences[new.req_id] = Sequence.of(new)
+            answer = self._model.answer(new.prompt_token_ids, new.sampling_params)
+            num_tokens = len(new.prefill_token_ids or new.prompt_token_ids)
+            self._sequences[new.req_id] = Sequence(answer, num_tokens)
             computed[new.req_id] = new.num_computed_tokens
         return computed
 
@@ -183,10 +175,7 @@ class ClockedWorker:
         if num_computed_tokens < sequence.num_tokens:
             return []  # still in chunked prefill
         sequence.num_tokens += 1
-        count = sequence.num_tokens - sequence.num_prompt_tokens
-        if sequence.num_answer_tokens is not None and count >= sequence.num_answer_tokens:
-            return [self._end_id]
-        return [self._answer_ids[(count - 1) % len(self._answer_ids)]]
+        return [sequence.answer.token_at(sequence.num_tokens - 1)]
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         """Every other worker call (load weights, warm up, free memory) has nothing to do."""

@@ -22,15 +22,20 @@ ANSWER_SIGMA = 0.8
 OVERLAP_SECONDS = 0.02
 
 
-def step_seconds(chunks: Iterable[tuple[int, int]]) -> float:
-    """The time of one step, given (tokens already computed, new tokens) for each sequence."""
-    num_context_tokens = num_new_tokens = twice_num_pairs = 0
+def step_seconds(chunks: Iterable[tuple[int, int]], prompt_cost: float = 1) -> float:
+    """The time of one step, given (tokens already computed, new tokens) for each sequence.
+
+    `prompt_cost` makes a prompt's tokens that many times dearer, as on a CPU or an old card.
+    """
+    num_context_tokens = num_decode_tokens = num_prompt_tokens = twice_num_pairs = 0
     for computed, new in chunks:
-        num_new_tokens += new
         if new == 1:
+            num_decode_tokens += 1
             num_context_tokens += computed
         else:
+            num_prompt_tokens += new
             twice_num_pairs += new * (2 * computed + new)
+    num_new_tokens = num_decode_tokens + prompt_cost * num_prompt_tokens
     products = max(WEIGHTS_READ_SECONDS, COMPUTE_SECONDS_PER_TOKEN * num_new_tokens)
     # Attention runs after the matrix products, not under them.
     attention = KV_READ_SECONDS_PER_TOKEN * num_context_tokens
