@@ -15,7 +15,8 @@ COPY --from=build /opt/kvgate /opt/kvgate
 # A number, so that Kubernetes can verify runAsNonRoot.
 USER 10001:10001
 WORKDIR /home/kvgate
-# Loopback would be out of reach from outside the container.
+# Loopback would be out of reach from outside the container. The status page therefore needs a key:
+# one of admin.api_keys, or else the token that start-up prints.
 ENV PATH=/opt/kvgate/bin:$PATH \
     KVGATE_LISTEN__HOST=0.0.0.0 \
     KVGATE_ADMIN__HOST=0.0.0.0

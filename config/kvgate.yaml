@@ -6,7 +6,10 @@
 version: 1
 
 listen: {host: 127.0.0.1, port: 8080}
-admin: {host: 127.0.0.1, port: 8081}  # metrics, probes and the status page: keep it private
+admin:  # metrics, probes and the status page
+  host: 127.0.0.1
+  port: 8081
+  #api_keys: [sk-example-admin]  # for the status page, which needs a key from another machine
 
 # The models, their windows and tokenizers, and the KV capacity are discovered from vLLM.
 upstreams:
@@ -19,6 +22,9 @@ upstreams:
 #    aliases: [gpt-4o]
 #    chat_template: ./chat.jinja  # if vLLM was started with --chat-template
 
+#root_path: /llm  # if an ingress leaves this prefix on each path
+#allowed_media_paths: [/data]  # if vLLM was started with --allowed-local-media-path /data
+#timeouts: {keep_alive_seconds: 10}  # below the load balancer's idle time; 25 if not set
 #allowed_origins: [https://app.example]  # pages that may call it from a browser
 #extra_routes: [/v1/audio/transcriptions]  # passed on to vLLM, and not counted in tokens
 #mode: shadow  # forward everything at once, and record what would have been decided
@@ -46,7 +52,6 @@ tenants:
     standing_wait_seconds: 60  # a turn is worth waiting for, also under lasting overload
     tokens_per_minute: 2_000_000
     cached_token_weight: 0.1  # each turn resends the history, which is cheap to serve
-    #cache_salt: true  # other tenants cannot probe its prefixes
     #min_share: 0.2  # of the service, even while `support` could use all of it
     #tokens_per_month: 500_000_000  # needs state_dir or a store
     #members: {ci: {api_keys: [sk-example-ci], weight: 0.5, tokens_per_day: 5_000_000}}
@@ -54,5 +59,6 @@ tenants:
   nightly:  # takes what is left, and waits up to 9 minutes for room or quota
     api_keys: [sk-example-nightly]
     priority: batch
+    #cache_salt: false  # shares one cache with others that say so; by default each has its own
     #max_concurrent: 32
     #max_kv_share: 0.5

@@ -38,7 +38,8 @@ def test_the_example_loads_with_every_option_switched_on(tmp_path, monkeypatch):
     settings = load(text, tmp_path)
     assert [upstream.discover for upstream in settings.upstreams] == [None, "dns"]
     assert [model.aliases for model in settings.models.values()] == [("gpt-4o",)]
-    assert settings.resolved_tenants()["coding"].cache_salt
+    assert not settings.resolved_tenants()["nightly"].cache_salt
+    assert (settings.root_path, len(settings.admin.api_keys)) == ("/llm", 1)
 
 
 def test_the_compose_file_fits_its_schema():

@@ -138,6 +138,14 @@ async def test_a_listed_page_may_call_and_read_refusals(start_gate, vllm):
     assert "Access-Control-Allow-Origin" not in reply.headers
 
 
+async def test_only_a_page_that_is_listed_by_name_may_send_cookies(start_gate, vllm):
+    gate = await start_gate(vllm, allowed_origins=[PAGE, "*"])
+    for origin, granted in ((PAGE, "true"), ("https://other.example", None)):
+        headers = (await gate.chat(headers={"Origin": origin})).headers
+        assert headers["Access-Control-Allow-Origin"] == origin
+        assert headers.get("Access-Control-Allow-Credentials") == granted
+
+
 async def test_the_version_is_vllms(gate):
     assert (await gate.send("/version", "GET")).json == {"version": "0.35.0"}
 

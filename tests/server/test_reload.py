@@ -114,7 +114,7 @@ async def test_a_bad_file_is_refused_and_the_old_settings_stay(file, spoil, capl
 
 async def test_a_change_that_needs_a_restart_says_so(file, caplog):
     await file.change(file.text(admin={"host": "localhost"}))
-    assert "The change to admin takes effect at the next restart" in caplog.text
+    assert "The change to admin's address takes effect at the next restart" in caplog.text
 
 
 async def test_a_changed_key_file_is_reloaded(file, tmp_path):

@@ -6,6 +6,8 @@ from kvgate.gateway.exchange import Exchange
 from kvgate.gateway.incoming import is_plain
 
 _PREFLIGHT_SECONDS = 600
+# A browser ignores the star when it sends cookies, so those that SDKs act on are named too.
+_EXPOSED = "*, retry-after, retry-after-ms, x-should-retry, x-request-id, x-kvgate-outcome"
 
 
 def cors_headers(exchange: Exchange) -> dict[str, str]:
@@ -14,11 +16,15 @@ def cors_headers(exchange: Exchange) -> dict[str, str]:
     origin = exchange.http.headers.get("Origin", "")
     if not (origin and is_plain(origin) and (origin.lower() in allowed or "*" in allowed)):
         return {"Vary": "Origin"}
-    return {
+    headers = {
         "Vary": "Origin",
         "Access-Control-Allow-Origin": origin,
-        "Access-Control-Expose-Headers": "*",
+        "Access-Control-Expose-Headers": _EXPOSED,
     }
+    # A gateway in front may take a cookie as proof of who calls, so `*` does not grant this.
+    if origin.lower() in allowed:
+        headers["Access-Control-Allow-Credentials"] = "true"
+    return headers
 
 
 def preflight_reply(exchange: Exchange) -> web.Response | None:

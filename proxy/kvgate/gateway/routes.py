@@ -5,16 +5,19 @@ import re
 from enum import Enum, auto
 from fnmatch import fnmatchcase
 
+from aiohttp import web
+
 from kvgate.api import API_OF_PATH
 from kvgate.gateway.exchange import Exchange
 from kvgate.outcome import Outcome, Refusal
-from kvgate.settings import Mode
+from kvgate.settings import Mode, Settings
 
 MODELS_PATH = "/v1/models"
 VERSION_PATH = "/version"
 _MAX_PATH_CHARS = 200
 
-# What changes or inspects the server itself, as of vLLM 0.35. Shadow mode passes none of these.
+# What changes or inspects the server itself, as of vLLM 0.36. Shadow mode passes none of these,
+# wherever they stand in a path: a vLLM with `--root-path` serves them behind its prefix too.
 _CONTROLS = re.compile(
     r"/(v1/(un)?load_lora_adapter|v1/fault_tolerance|adapters|invocations|metrics|server_info"
     r"|(start|stop)_profile|reset_|collective_rpc|sleep|wake_up|release_|checkpoint|pause|resume"
@@ -31,9 +34,17 @@ class Route(Enum):
     PASSED = auto()  # on to vLLM as it came
 
 
+def route_path(http: web.BaseRequest, settings: Settings) -> str:
+    """The path without `root_path`, which counts only as whole segments, or a final slash."""
+    path = http.path
+    if (root := settings.root_path) and path.startswith(f"{root}/"):
+        path = path.removeprefix(root)
+    return path.rstrip("/")
+
+
 def find_route(exchange: Exchange) -> Route:
     http = exchange.http
-    path = exchange.path = http.path.rstrip("/")
+    path = exchange.path = route_path(http, exchange.config.settings)
     if api := API_OF_PATH.get(path):
         route, name, exchange.api = Route.API, path, api
     elif path == MODELS_PATH or path.startswith(MODELS_PATH + "/"):
@@ -71,7 +82,7 @@ def _is_passed(exchange: Exchange) -> bool:
             return True
     with contextlib.suppress(Refusal):
         is_shadow = config.keyring.identify(exchange.http.headers).mode is Mode.SHADOW
-        return is_shadow and not _CONTROLS.match(path)
+        return is_shadow and not _CONTROLS.search(path)
     return False
 
 
@@ -80,6 +91,8 @@ def _advice(path: str) -> str:
     for known in (*API_OF_PATH, MODELS_PATH):
         if known.removeprefix("/v1") == tail:
             return f"No such route. Use {known}: an OpenAI client's base URL ends in /v1, once."
+        if path.endswith(known) and known.startswith("/v1"):
+            return f"No such route. Use {known}, or have the operator set root_path to the prefix."
     return (
         f"No such route. The routes are {', '.join(API_OF_PATH)}, {VERSION_PATH} and "
         f"{MODELS_PATH}. The operator can list others in extra_routes."

@@ -9,6 +9,7 @@ from time import monotonic
 from aiohttp import web
 
 from kvgate.gateway.replies import JSON, retry_headers
+from kvgate.server.access import Access
 from kvgate.server.connections import Handler
 from kvgate.server.reports import Reports
 from kvgate.telemetry import Metrics
@@ -21,14 +22,33 @@ METRICS_PER_TURN = 100
 TENANTS_PER_TURN = 25
 _SPANS = {str(seconds): seconds for seconds in STEP_SECONDS}
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_PRIVATE_PATHS = ("/", "/status", "/history")
+_CHALLENGE = {"WWW-Authenticate": "Bearer"}
+_NEEDS_KEY = (
+    "This page needs a key. Send one of admin.api_keys as `Authorization: Bearer KEY`. If none is "
+    "set, use the token of the link that kvgate printed when it started.\n"
+)
+_ONLY_LOCAL = (
+    "Without a key, this page opens only at localhost or a loopback address, and not through a "
+    "proxy. Set admin.api_keys to reach it in another way.\n"
+)
 
 
-def admin_handler(reports: Reports, metrics: Metrics, problem: Callable[[], str | None]) -> Handler:
+def admin_handler(
+    reports: Reports, metrics: Metrics, access: Access, problem: Callable[[], str | None]
+) -> Handler:
     page = status_page()
 
     async def handle(request: web.BaseRequest, _: int) -> web.StreamResponse:
         if request.method not in ("GET", "HEAD"):
             return web.Response(status=405, text="Use GET.\n", headers={"Allow": "GET, HEAD"})
+        is_allowed = access.allows(request)
+        if request.path in _PRIVATE_PATHS and not is_allowed:
+            if not access.takes_keys:
+                return web.Response(status=403, text=_ONLY_LOCAL)
+            if request.path == "/":  # The page holds no figures, and its script asks for the key.
+                return web.Response(status=401, body=page.body, headers=page.headers | _CHALLENGE)
+            return web.Response(status=401, text=_NEEDS_KEY, headers=_CHALLENGE)
         match request.path:
             case "/":
                 return web.Response(body=page.body, headers=page.headers)

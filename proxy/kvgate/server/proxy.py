@@ -19,8 +19,10 @@ from kvgate.gateway.config import Config
 from kvgate.gateway.exchange import Awaiting
 from kvgate.gateway.memory import Memory
 from kvgate.gateway.path import Gateway, shutting_down
+from kvgate.gateway.routes import route_path
 from kvgate.gateway.watchdog import Watchdog
 from kvgate.server import admin
+from kvgate.server.access import Access
 from kvgate.server.connections import Connections
 from kvgate.server.listener import StartupError, connections_allowed, listen, open_port
 from kvgate.server.reports import Reports
@@ -56,6 +58,7 @@ class Proxy:
         self._stack = AsyncExitStack()
         self._session = open_session()
         self._port = open_port(self._handle, max_connections=0)
+        self._access = Access(settings.admin.host)
         self.memory = Memory(0, 0)  # both get their limits from the settings, below
         self._store = Store(settings.store) if settings.store else None
         self._meter = Meter(keeper) if (keeper := keeper_for(settings)) else None
@@ -98,9 +101,12 @@ class Proxy:
                 stack.push_async_callback(asyncio.to_thread, self._tracer.close)
             stack.push_async_callback(self._stop_work)
             self.port = await self._listen(stack, self._port, self._started_with.listen)
-            pages = admin.admin_handler(self.reports, self.metrics, lambda: self.problem)
+            pages = admin.admin_handler(
+                self.reports, self.metrics, self._access, lambda: self.problem
+            )
             admin_port = open_port(pages, admin.MAX_CONNECTIONS)
             self.admin_port = await self._listen(stack, admin_port, self._started_with.admin)
+            self._access.configure(self.settings.admin.api_keys, self.admin_port)
             self._stack = stack.pop_all()
         self.spawn(self.fleet.run())
         self.spawn(self._watchdog.run())
@@ -145,6 +151,7 @@ class Proxy:
         for name in _fixed_settings(self._started_with, settings):
             log.warning("The change to %s takes effect at the next restart.", name)
         self._gateway.config = self._apply(config)
+        self._access.configure(settings.admin.api_keys, self.admin_port)
         self.fleet.configure(settings)
 
     async def drain(self, hurry: asyncio.Event) -> None:
@@ -191,7 +198,7 @@ class Proxy:
         return await stack.enter_async_context(opened)
 
     async def _handle(self, http: web.BaseRequest, head_bytes: int) -> web.StreamResponse:
-        if http.path == "/health" and http.method in ("GET", "HEAD"):
+        if route_path(http, self.settings) == "/health" and http.method in ("GET", "HEAD"):
             return admin.probe_reply(self.problem and "not ready")
         return await self._gateway.handle(http, head_bytes)
 
@@ -230,8 +237,10 @@ class Proxy:
 
 def _fixed_settings(old: Settings, new: Settings) -> list[str]:
     """The changed settings that a running process cannot take on."""
-    fixed = ("listen", "admin", "store", "state_dir")
+    fixed = ("listen", "store", "state_dir")
     names = [name for name in fixed if getattr(old, name) != getattr(new, name)]
+    if (old.admin.host, old.admin.port) != (new.admin.host, new.admin.port):
+        names.append("admin's address")
     if old.timeouts.connect_seconds != new.timeouts.connect_seconds:
         names.append("timeouts.connect_seconds")
     return names

@@ -17,7 +17,7 @@ from pydantic import (
 from kvgate.admission.messages import QueueLimits
 from kvgate.settings import tenant_rules, urls
 from kvgate.settings.errors import Conflict
-from kvgate.settings.secrets import Secret, UpstreamKey
+from kvgate.settings.secrets import KeyDigest, Secret, UpstreamKey
 from kvgate.settings.tenants import (
     DEFAULT_TENANT,
     ContextOverflow,
@@ -64,10 +64,14 @@ class Listen(Section):
 
 class Admin(Section):
     host: Host = "127.0.0.1"
-    """The address for metrics, probes and the status page. They ask for no key."""
+    """The address for metrics, probes and the status page."""
 
     port: Port = 8081
     """Its port."""
+
+    api_keys: Annotated[tuple[KeyDigest, ...], OneOrMany] = ()
+    """Keys for `/`, `/status` and `/history`, each a secret or `sha256:HEX`. On a loopback `host`,
+    local callers need none. Elsewhere, if none is set, start-up prints a link with a new token."""
 
 
 class UpstreamSettings(Section):
@@ -225,6 +229,10 @@ class Settings(Section):
 
     allowed_origins: Annotated[frozenset[Origin], OneOrMany] = frozenset()
     """Web pages that may call kvgate from a browser, such as `https://app.example`. `*` is any."""
+
+    root_path: Annotated[str, AfterValidator(urls.root_path)] = ""
+    """A prefix such as `/llm` that an ingress leaves on each path, as vLLM's `--root-path`.
+    The main port then serves every route both with it and without it."""
 
     extra_routes: Annotated[tuple[RoutePattern, ...], OneOrMany] = ()
     """Other paths to pass on to vLLM, such as `/v1/audio/transcriptions`. `*` matches any text.

@@ -83,6 +83,14 @@ def route_pattern(text: str) -> str:
     return text
 
 
+def root_path(text: str) -> str:
+    """With a slash before it and none after it. Empty for the root itself."""
+    path = f"/{text.strip().strip('/')}".rstrip("/")
+    if not re.fullmatch(r"(/(?!\.+(/|$))[\w.~:@+=,-]+)*", path) or ":/" in path:
+        raise ValueError("must be a path with no host, such as /llm")
+    return path
+
+
 def server_folder(text: str) -> str:
     """A folder on vLLM's host, where we cannot look."""
     path = PurePosixPath(text.strip())

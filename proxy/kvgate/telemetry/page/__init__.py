@@ -6,7 +6,10 @@ from dataclasses import dataclass
 from importlib.resources import files
 from string import Template
 
-_SCRIPTS = ("dom", "words", "banner", "chart", "traffic", "replicas", "tenants", "trial", "main")
+_SCRIPTS = (
+    *("dom", "words", "banner", "chart", "traffic"),
+    *("replicas", "tenants", "trial", "key", "main"),
+)
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,9 @@ def status_page() -> Page:
             "Content-Type": "text/html; charset=utf-8",
             "Content-Security-Policy": "; ".join(policy),
             "X-Content-Type-Options": "nosniff",
-            "Cache-Control": "no-cache",
+            # The start-up link has a token in its address.
+            "Referrer-Policy": "no-referrer",
+            "Cache-Control": "no-store",
         },
     )
 

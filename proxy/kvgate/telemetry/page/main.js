@@ -4,6 +4,7 @@ const POLL_MS = 1000;
 const PATIENCE_MS = 5000;
 const NOTABLE_LAG_SECONDS = 0.25;
 const SPANS = [300, 3600];
+const LOCKED = Symbol("a key is needed");
 
 const main = document.querySelector("main");
 const filter = document.getElementById("filter");
@@ -46,8 +47,8 @@ function wantedSpan() {
 async function fetchView(seconds) {
   const opened = choices.get("tenant");
   const query = new URLSearchParams({ seconds, find: filter.value, tenant: opened ?? "" });
-  // A relative address, so that the page also works under a reverse proxy's path prefix.
-  const reply = await fetch(`history?${query}`, { cache: "no-store", signal: AbortSignal.timeout(PATIENCE_MS) });
+  const reply = await fetchWithKey(`history?${query}`, { signal: AbortSignal.timeout(PATIENCE_MS) });
+  if (reply.status === 401) return LOCKED;
   if (!reply.ok) return null;
   const view = { ...(await reply.json()), opened, receivedAt: Date.now() };
   const isYoung = !latest && !choices.has("seconds") && view.status.uptime_seconds < SPANS[0];
@@ -60,8 +61,14 @@ async function poll() {
   const view = await fetchView(wantedSpan()).catch(() => null);
   if (number !== numAsked) return; // a choice was made meanwhile, and asked again
   timer = setTimeout(poll, POLL_MS);
+  if (view === LOCKED) {
+    main.hidden = true;
+    latest = null;
+    return askForKey();
+  }
   main.classList.toggle("stale", !view);
   if (!view) return showAbsence();
+  signIn.hidden = true;
   showView((latest = view));
 }
 
@@ -75,4 +82,10 @@ document.addEventListener("click", ({ target }) => {
   poll();
 });
 filter.addEventListener("input", poll);
+signIn.addEventListener("submit", (event) => {
+  event.preventDefault();
+  keepKey(signIn.elements.key.value);
+  signIn.reset();
+  poll();
+});
 poll();
