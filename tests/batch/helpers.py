@@ -83,7 +83,9 @@ class Files:
     async def run(self, url, key=KEY):
         stream = io.StringIO()
         try:
-            with self.job(url, key, stream) as job:
+            job = self.job(url, key, stream)
+            await job.check_server()
+            with job:
                 await job.run()
         finally:
             self.said = stream.getvalue()

@@ -8,7 +8,7 @@ from openai.types import BatchError
 
 from kvgate.batch import source
 from kvgate.batch.errors import Stopped, Unusable
-from tests.batch.helpers import CHAT, answer, line, lines
+from tests.batch.helpers import CHAT, answer, line, lines, refusal
 
 
 def without(name):
@@ -35,7 +35,7 @@ def with_raw_body(body):
         (line("r0", "another question"), "duplicate_custom_id", None),
         (line("r0"), "duplicate_custom_id", None),
         (line("bad") | {"method": "GET"}, "invalid_method", "bad"),
-        (without("url"), "invalid_url", "bad"),
+        ({"custom_id": "bad", "body": {"model": "m"}}, "invalid_url", "bad"),
         (without("body"), "invalid_body", "bad"),
         (line("bad") | {"body": "{}"}, "invalid_body", "bad"),
     ],
@@ -69,6 +69,73 @@ async def test_addresses_work_with_or_without_v1(files, stub, suffix):
     files.write(line(number, url=url) for number, url in enumerate(urls))
     assert {row["custom_id"] for row in await files.run(stub.url + suffix)} == {0, 1, 2}
     assert paths == [CHAT] * 3
+
+
+@pytest.mark.parametrize(
+    ("body", "path"),
+    [
+        ({"messages": []}, CHAT),
+        ({"messages": [], "system": "Be brief."}, "/v1/messages"),
+        ({"prompt": "Once"}, "/v1/completions"),
+        ({"input": [{"role": "user", "content": "Hi"}]}, "/v1/responses"),
+        ({"input": "Hi"}, "/v1/embeddings"),
+        ({"input": ["a", "b"]}, "/v1/embeddings"),
+        ({"query": "a", "documents": ["b"]}, "/rerank"),
+        ({"queries": "a", "documents": ["b"]}, "/score"),
+    ],
+)
+async def test_a_line_with_no_url_goes_where_its_body_belongs(files, stub, body, path):
+    paths = []
+    stub.reply = lambda request: paths.append(request.path) or answer(request)
+    bare = {"custom_id": "r0", "body": body}
+    files.write([bare, bare | {"custom_id": "r1", "url": None, "method": None}])
+    await files.run(stub.url)
+    files.write([bare | {"url": path}, bare | {"custom_id": "r1"}])  # which is the same job
+    await files.run(stub.url)
+    files.assert_all_answered(2)
+    assert paths == [path] * 2
+
+
+async def test_text_for_a_model_that_cannot_embed_is_answered(files, stub):
+    served = []
+
+    async def reply(request):
+        model = (await request.json())["model"]
+        if (model == "embedder") != (request.path == "/v1/embeddings"):
+            return refusal(404, "upstream_refused")(request)
+        served.append((model, request.path))
+        return answer(request)
+
+    stub.reply = reply
+    models = ["chatter", "embedder"] * 100
+    files.write(
+        {"custom_id": f"r{number}", "body": {"model": model, "input": "Hi"}}
+        for number, model in enumerate(models)
+    )
+    await files.run(stub.url)
+    files.assert_all_answered(200)
+    assert len(served) == 200
+    assert set(served) == {("chatter", "/v1/responses"), ("embedder", "/v1/embeddings")}
+
+
+@pytest.mark.parametrize("count", [1, 300])
+@pytest.mark.parametrize(
+    ("save", "cause"),
+    [
+        (lambda items: json.dumps(items, indent=2), "It is a JSON array"),
+        (json.dumps, "It is a JSON array"),
+        (lambda items: "\n[\n" + ",\n".join(map(json.dumps, items)) + "\n]", "It is a JSON array"),
+        (lambda items: "\n".join(json.dumps(x, indent=1) for x in items), "over several lines"),
+        (lambda items: "\n".join(map(str, items)), "Line 1: Each line must be one JSON object"),
+        (lambda items: "id,text\n" + "r,Hi\n" * len(items), "Line 1: Each line must be one JSON"),
+        (lambda items: "\n".join(json.dumps(x["body"]) for x in items), "`custom_id` must be"),
+    ],
+)
+async def test_a_file_of_another_kind_gets_one_refusal(files, stub, save, cause, count):
+    files.input.write_text(save(lines(count)), encoding="utf-8-sig")
+    with pytest.raises(Unusable, match=f"does not have one request on each line.*{cause}"):
+        await files.run(stub.url)
+    assert (files.out.exists(), stub.posts) == (False, [])
 
 
 async def test_a_body_is_sent_as_written_but_never_streamed(files, stub):

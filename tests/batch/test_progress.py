@@ -1,7 +1,10 @@
 import io
+import itertools
 
 from kvgate.admission import Usage
+from kvgate.batch import job
 from kvgate.batch.progress import Progress
+from tests.batch.helpers import lines
 
 
 class Terminal(io.StringIO):
@@ -36,6 +39,17 @@ def test_a_terminal_gets_one_line_that_is_redrawn_and_never_wraps(monkeypatch):
     monkeypatch.setenv("COLUMNS", "21")
     shown = work(Terminal(), 3).getvalue().split("\r\x1b[K")
     assert shown[1:4] == [f"{count} of 10,000 (0%), 7 " for count in (1, 2, 3)]
+
+
+async def test_slow_reading_shows_each_of_its_stages(files, stub, monkeypatch):
+    files.write(lines(2))
+    await files.run(stub.url)
+    files.write(lines(4))
+    monkeypatch.setattr(job, "monotonic", itertools.count(0, 100).__next__)
+    await files.run(stub.url)
+    assert f"Reading {files.out}: 2 rows\n" in files.said
+    assert f"Reading {files.input}: 3 lines (75%)\n" in files.said
+    assert "Ordering by shared prefix: 2 comparisons\n" in files.said
 
 
 def test_a_closed_pipe_does_not_end_the_job():

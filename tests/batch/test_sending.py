@@ -1,10 +1,12 @@
 import asyncio
+import json
+import math
 import socket
 
 import pytest
 from aiohttp import web
 
-from kvgate.batch import sender, window
+from kvgate.batch import sender, source, window
 from kvgate.batch.errors import Stopped, Unusable
 from kvgate.batch.replies import Reply
 from tests.batch.helpers import KEY, answer, drop, line, lines, refusal
@@ -13,6 +15,14 @@ from tests.support.waiting import until
 
 def page(status, **headers):
     return lambda _: web.Response(status=status, text="<html>\n</html>", headers=headers)
+
+
+def pending(body):
+    return lambda _: web.Response(body=body, headers={"x-kvgate-outcome": "pending"})
+
+
+def unavailable(_):
+    return web.json_response({"message": "Service Unavailable"}, status=503)
 
 
 def aborted(_):
@@ -86,16 +96,82 @@ async def test_a_line_that_fails_on_a_server_that_is_up(
 @pytest.mark.parametrize("outage", [drop, page(502), page(404)])
 async def test_an_outage_costs_no_line(files, stub, outage):
     files.write(lines(3))
-    up = stub.models
+    up, looks = stub.models, []
+
+    def look(request):
+        looks.append(request)
+        if len(looks) == 30:
+            stub.models, stub.reply = up, answer
+        return outage(request)
 
     def fail(request):
-        is_over = len(stub.posts) > 30
-        stub.models = up if is_over else outage
-        return (answer if is_over else outage)(request)
+        stub.models = look
+        return outage(request)
 
     stub.reply = fail
     await files.run(stub.url)
     files.assert_all_answered(3)
+    assert len(stub.posts) == 6
+
+
+@pytest.mark.parametrize("loss", [drop, page(504), page(503), unavailable, pending(b"  ")])
+async def test_lost_replies_are_bounded_though_the_server_seems_down(
+    files, stub, loss, monkeypatch
+):
+    monkeypatch.setattr(sender, "REFUSAL_SECONDS", -1)  # so that every 503 counts as late
+    files.write(lines(1))
+    up = stub.models
+
+    def look(request):
+        stub.models = up
+        return page(504)(request)
+
+    def lose(request):
+        stub.models = look
+        return loss(request)
+
+    stub.reply = lose
+    (row,) = await files.run(stub.url)
+    assert (bool(row["error"]), len(stub.posts)) == (True, sender.MAX_FAULTS)
+
+
+async def test_a_balancer_that_refuses_at_once_uses_up_no_tries(files, stub, monkeypatch):
+    monkeypatch.setattr(sender, "REFUSAL_SECONDS", math.inf)
+    files.write(lines(1))
+    stub.script += [page(503)] * 10
+    await files.run(stub.url)
+    files.assert_all_answered(1)
+
+
+async def test_a_reply_that_was_kept_alive_counts_as_its_real_self(files, stub):
+    def late(status, body, **headers):
+        head = json.dumps({"status": status, "headers": headers})
+        return pending(f"   {head}\n{json.dumps(body, indent=1)}".encode())
+
+    files.write(lines(1))
+    stub.script += [late(503, {}, **{"x-kvgate-outcome": "queue_full", "Retry-After": "0.001"})] * 5
+    stub.script.append(late(400, {"error": {"message": "Too long."}}))
+    (row,) = await files.run(stub.url)
+    assert (row["response"]["status_code"], row["error"]["message"]) == (400, "Too long.")
+    stub.reply = late(200, {"choices": []}, **{"X-Request-Id": "id"})
+    (row,) = await files.run(stub.url)
+    assert row["response"] == {"status_code": 200, "request_id": "id", "body": {"choices": []}}
+
+
+async def test_replies_that_are_still_pending_do_not_hold_up_others(files, stub):
+    async def slow(request):
+        response = web.StreamResponse(headers={"x-kvgate-outcome": "pending"})
+        await response.prepare(request)
+        await response.write(b" ")
+        await until(lambda: files.rows)
+        await response.write(b'{"status": 200, "headers": {}}\n{}')
+        return response
+
+    files.write(lines(11))
+    stub.script += [slow] * 10
+    stub.reply = lambda _: web.json_response({"text": "x" * 100_000})
+    await files.run(stub.url)
+    files.assert_all_answered(11)
 
 
 async def test_a_lasting_outage_stops_the_job_with_no_error_rows(files, stub, monkeypatch):
@@ -145,8 +221,15 @@ async def test_a_wrong_key_or_address_stops_before_any_row(files, stub, reply, m
     assert KEY not in f"{stop.value} {files.said}"
 
 
-async def test_a_port_where_nothing_listens_stops_at_once(files):
-    files.write(lines(1))
+@pytest.mark.parametrize("num_answered", [0, 2])
+async def test_a_port_where_nothing_listens_stops_it_before_the_input_is_read(
+    files, stub, monkeypatch, num_answered
+):
+    if num_answered:
+        files.write(lines(num_answered))
+        await files.run(stub.url)
+    files.write(lines(3))
+    monkeypatch.delattr(source.Source, "scan")
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         with pytest.raises(Stopped, match="is kvgate running there"):

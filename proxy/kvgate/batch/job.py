@@ -4,7 +4,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from time import monotonic
 
-from kvgate.batch.errors import Unusable
+from kvgate.batch.errors import Stopped, Unusable
 from kvgate.batch.order import by_shared_prefix
 from kvgate.batch.progress import Progress
 from kvgate.batch.results import Results
@@ -15,19 +15,29 @@ from kvgate.batch.source import Rejected, Source, shown
 
 
 class Job:
-    """Entering it reads both files and orders the work. `run` does the rest."""
+    """Call `check_server` first. Entering reads both files and orders the work, for `run`."""
 
     def __init__(self, path: Path, out: Path, server: Server, progress: Progress) -> None:
         self._path, self._out, self._server, self._progress = path, out, server, progress
         self._rejected: list[Rejected] = []
+        self._num_compared = 0
+
+    async def check_server(self) -> None:
+        """Reading can take minutes, so a wrong address or key stops the job before that."""
+        with ExitStack() as files:
+            self._open(files)
+            try:
+                async with self._server as server:
+                    await server.check()
+            except Stopped:
+                # A job that may be finished goes on, since it would need no server.
+                if self._source.has_more_lines_than(len(self._successes())):
+                    raise
 
     def __enter__(self) -> "Job":
         with ExitStack() as files:
-            self._source = source = files.enter_context(closing(Source(self._path)))
-            self._results = files.enter_context(closing(Results(self._out)))
-            if self._out.samefile(self._path):
-                raise Unusable(f"--out is the input itself, {self._path}; give another file")
-            self._order = by_shared_prefix(self._unanswered(), lambda at: source.read(at).prompt())
+            self._open(files)
+            self._order = by_shared_prefix(self._unanswered(), self._prompt_of)
             self._files = files.pop_all()
         return self
 
@@ -52,20 +62,43 @@ class Job:
         finally:
             progress.sum_up(monotonic())
 
+    def _open(self, files: ExitStack) -> None:
+        self._source = files.enter_context(closing(Source(self._path)))
+        self._source.check_format()
+        self._results = files.enter_context(closing(Results(self._out)))
+        if self._out.samefile(self._path):
+            raise Unusable(f"--out is the input itself, {self._path}; give another file")
+
+    def _successes(self) -> dict[int, int]:
+        def on_row(number: int) -> None:
+            self._progress.reading(lambda: f"Reading {self._out}: {number:,} rows", monotonic())
+
+        return self._results.successes(on_row)
+
+    def _prompt_of(self, index: int) -> bytes:
+        self._num_compared += 1
+        self._progress.reading(
+            lambda: f"Ordering by shared prefix: {self._num_compared:,} comparisons", monotonic()
+        )
+        return self._source.read(index).prompt()
+
+    def _how_far(self) -> str:
+        num_lines, share = self._progress.num_lines, self._source.share_read
+        return f"Reading {self._path}: {num_lines:,} lines ({share:.0%})"
+
     def _unanswered(self) -> list[int]:
         """Sets the input's lines against the rows of earlier runs."""
         progress, unanswered = self._progress, []
-        unmatched = self._results.successes()
+        unmatched = self._successes()
         for line in self._source.scan():
             progress.num_lines += 1
+            progress.reading(self._how_far, monotonic())
             if isinstance(line, Rejected):
                 self._rejected.append(line)
             elif unmatched.pop(line.digest, None):
                 progress.succeeded(None)
             else:
                 unanswered.append(line.index)
-        if not progress.num_lines:  # or a failed export would pass for a finished job
-            raise Unusable(f"{self._path} is empty; it needs one request on each line")
         if unmatched:
             number = min(unmatched.values())
             raise Unusable(

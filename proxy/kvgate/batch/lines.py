@@ -1,4 +1,4 @@
-"""One line of the input: `custom_id`, `method`, `url` and `body`."""
+"""One line of the input: `custom_id` and `body`, and perhaps `method` and `url`."""
 
 import codecs
 import json
@@ -8,7 +8,7 @@ import msgspec
 import xxhash
 from msgspec import Raw
 
-from kvgate.api import API_OF_PATH, Body, Json
+from kvgate.api import API_OF_PATH, Api, Body, Json
 from kvgate.outcome import Refusal
 
 CustomId = str | int
@@ -20,6 +20,17 @@ _PROMPT_FIELDS = (
 )
 # A row holds one whole answer.
 _STREAM_FIELDS = ("stream", "stream_options")
+# The route of a line with no `url` is that of the first row whose fields its body has.
+_ROUTE_OF_FIELDS = (
+    ({"messages", "system"}, Api.MESSAGES),
+    ({"messages"}, Api.CHAT),
+    ({"input"}, Api.RESPONSES),
+    ({"prompt"}, Api.COMPLETIONS),
+    ({"query", "documents"}, Api.RERANK),
+    ({"queries"}, Api.SCORE),
+    ({"text_1"}, Api.SCORE),
+    ({"texts"}, Api.COHERE_EMBED),
+)
 _FIELDS = msgspec.json.Decoder(dict[str, Raw])
 
 
@@ -39,6 +50,7 @@ class Line:
     path: str
     values: Json  # of the body
     text: Raw  # the body as it was written
+    other_path: str | None = None  # to use if the model turns out not to serve `path`
 
     def body(self) -> bytes:
         fields = _FIELDS.decode(self.text)
@@ -72,14 +84,15 @@ def parse_line(raw: bytes) -> Line:
         line = {name: fields[name] for name in fields}
     except Refusal as refusal:
         raise BadLine("invalid_json_line", refusal.message, None, custom_id) from None
-    if str(line.get("method", "POST")).upper() != "POST":
+    if str(line.get("method") or "POST").upper() != "POST":
         raise BadLine("invalid_method", "`method` must be POST.", "method", custom_id)
-    path = _path(line.get("url"), custom_id)
     if not isinstance(body := line.get("body"), dict):
         raise BadLine("invalid_body", "`body` must be a JSON object.", "body", custom_id)
     for name in _STREAM_FIELDS:
         body.pop(name, None)
-    return Line(custom_id, path, body, texts["body"])
+    url = line.get("url")
+    path, other_path = (_path(url, custom_id), None) if url else _paths_for(body, custom_id)
+    return Line(custom_id, path, body, texts["body"], other_path)
 
 
 def _custom_id(value: object) -> CustomId:
@@ -87,6 +100,19 @@ def _custom_id(value: object) -> CustomId:
         return value
     message = "`custom_id` must be given, as a string that no other line has."
     raise BadLine("invalid_custom_id", message, "custom_id")
+
+
+def _paths_for(body: Json, custom_id: CustomId) -> tuple[str, str | None]:
+    api = next((api for fields, api in _ROUTE_OF_FIELDS if fields <= body.keys()), None)
+    if api is None:
+        message = "Give a `url`, or a `body` with `messages`, `prompt` or `input`."
+        raise BadLine("invalid_url", message, "url", custom_id)
+    if api is Api.RESPONSES:
+        # Items can only be answered. Text can also be embedded, and a model does one or the other.
+        items = body["input"]
+        if not (isinstance(items, list) and items and isinstance(items[0], dict)):
+            return Api.EMBEDDINGS.value, api.value
+    return api.value, None
 
 
 def _path(url: object, custom_id: CustomId) -> str:

@@ -4,6 +4,7 @@ import contextlib
 import re
 import shutil
 from collections import Counter, deque
+from collections.abc import Callable
 from typing import TextIO
 
 from kvgate.admission import Usage
@@ -14,6 +15,7 @@ from kvgate.batch.rows import Error
 _ANSWER_BYTES = 2000
 _RATE_SECONDS = 300
 _FIRST_LOG_SECONDS, _MAX_LOG_SECONDS = 2.0, 60.0
+_READING_SECONDS = 1.0
 _MAX_SHOWN_CODES = 10
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _CLEAR_LINE = "\r\x1b[K"
@@ -29,10 +31,19 @@ class Progress:
         self._prompt_tokens = self._output_tokens = 0
         self._cached_tokens: int | None = None  # None unless vLLM reports them
         self._began_at = self._log_at = 0.0
+        self._reading_shown_at: float | None = None
 
     @property
     def num_left(self) -> int:
         return self.num_lines - self.num_succeeded - self.failures.total()
+
+    def reading(self, describe: Callable[[], str], now: float) -> None:
+        """Called for each line that is read before the first is sent. A short job shows nothing."""
+        if self._reading_shown_at is None:
+            self._began_at = self._log_at = self._reading_shown_at = now
+        elif now - self._reading_shown_at >= _READING_SECONDS:
+            self._reading_shown_at = now
+            self._show(describe(), now)
 
     def begin(self, num_lines: int, num_bytes: int, now: float) -> None:
         """So much is about to be sent."""
@@ -71,12 +82,7 @@ class Progress:
             parts.append(f"about {duration(self._work_left * (now - since) / work)} left")
         if hindrance:
             parts.append(hindrance)
-        text = printable(", ".join(parts))
-        if self._is_terminal:
-            self._write(_CLEAR_LINE + text[: shutil.get_terminal_size().columns - 1])
-        elif now >= self._log_at:
-            self._log_at = now + min(now - self._began_at, _MAX_LOG_SECONDS)
-            self._write(text + "\n")
+        self._show(", ".join(parts), now)
 
     def say(self, text: str) -> None:
         self._write((_CLEAR_LINE if self._is_terminal else "") + printable(text) + "\n")
@@ -95,6 +101,14 @@ class Progress:
                 f"This run took {duration(now - self._began_at)}, for {self._prompt_tokens:,} "
                 f"prompt tokens{share} and {self._output_tokens:,} output tokens."
             )
+
+    def _show(self, text: str, now: float) -> None:
+        text = printable(text)
+        if self._is_terminal:
+            self._write(_CLEAR_LINE + text[: shutil.get_terminal_size().columns - 1])
+        elif now >= self._log_at:
+            self._log_at = now + min(now - self._began_at, _MAX_LOG_SECONDS)
+            self._write(text + "\n")
 
     def _write(self, text: str) -> None:
         with contextlib.suppress(OSError):  # a closed pipe or a full log must not end the job

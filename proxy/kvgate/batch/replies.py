@@ -18,6 +18,8 @@ from kvgate.outcome import Outcome
 
 _MAX_MESSAGE_CHARS = 1000
 _DOWN = (Outcome.UPSTREAM_UNAVAILABLE, Outcome.SHUTTING_DOWN)
+_GATEWAY_TIMEOUTS = (504, 524)  # the second is Cloudflare's
+_IDLE_ADVICE = " Set kvgate's timeouts.keep_alive_seconds below the load balancer's idle time."
 
 
 class Verdict(Enum):
@@ -56,7 +58,9 @@ class Reply:
         if status is None:
             return Verdict.FAULT
         if status < 300:
-            is_whole = self._gist is not None and not engine_gave_up(self.body)
+            # The headers of a large reply left before its end was known, so the body is read too.
+            is_cut_off = self.outcome == Outcome.UPSTREAM_ERROR or engine_gave_up(self.body)
+            is_whole = self._gist is not None and not is_cut_off
             return Verdict.ANSWERED if is_whole else Verdict.FAULT
         if status < 400 or status == 401 or (status == 429 and is_final):
             return Verdict.BARRED
@@ -73,6 +77,17 @@ class Reply:
     @property
     def outcome(self) -> str | None:
         return self.headers.get("x-kvgate-outcome")
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether a failure is neither kvgate's nor vLLM's, so that the request may have run."""
+        return not (self.outcome or (self._gist and as_object(self._gist.error)))
+
+    @property
+    def lacks_route(self) -> bool:
+        """vLLM serves only the routes that suit its model."""
+        is_vllms = self._gist is not None and self.outcome in (None, Outcome.UPSTREAM_REFUSED)
+        return is_vllms and self.status in (404, 501)
 
     @property
     def retry_seconds(self) -> float | None:
@@ -95,7 +110,8 @@ class Reply:
         if self.status is None:
             return self.body.decode()
         if self._gist is None:
-            return f"HTTP {self.status}, with a body that is not JSON."
+            advice = _IDLE_ADVICE if self.status in _GATEWAY_TIMEOUTS else ""
+            return f"HTTP {self.status}, with a body that is not JSON.{advice}"
         if self.status < 300:
             return "vLLM gave the answer up before its end."
         error = self._gist.error

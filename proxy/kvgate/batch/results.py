@@ -8,7 +8,7 @@ import contextlib
 import fcntl
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from io import FileIO
 from pathlib import Path
 
@@ -37,10 +37,11 @@ class Results:
         fcntl.flock(self._file, fcntl.LOCK_UN)
         self._file.close()
 
-    def successes(self) -> dict[int, int]:
+    def successes(self, on_row: Callable[[int], None]) -> dict[int, int]:
         """The line number of each successful row, by its digest. Changes nothing in the file."""
         found: dict[int, int] = {}
         for number, raw in self._lines():
+            on_row(number)
             text = content_of(raw)
             if row := load_row(text):
                 self.num_failed_before += row.failed

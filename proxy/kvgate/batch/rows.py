@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import msgspec
 from msgspec import Raw
 
+from kvgate.api import engine_gave_up
 from kvgate.batch.lines import CustomId
 
 # The digit is the format's version. A release that changes `Line.digest` must change it too.
@@ -62,7 +63,9 @@ def load_row(text: bytes) -> StoredRow | None:
         return None
     if not (found := _ID_PATTERN.fullmatch(row.id)):
         return None
-    return StoredRow(int(found[1], 16), row.custom_id, row.error is not None)
+    # Release 0.1.0 wrote some answers that vLLM had cut off as if they had succeeded.
+    is_cut_off = row.response is not None and engine_gave_up(bytes(row.response.body))
+    return StoredRow(int(found[1], 16), row.custom_id, row.error is not None or is_cut_off)
 
 
 def is_json(text: bytes) -> bool:

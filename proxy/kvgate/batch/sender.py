@@ -1,4 +1,8 @@
-"""Sends the lines in their order, and sees each through to its one row."""
+"""Sends the lines in their order, and sees each through to its one row.
+
+A refusal costs nothing, so a refused line is sent as often as it takes. Any other failure may have
+been billed. It uses up one of the line's few tries, and the next waits until the server is up.
+"""
 
 import asyncio
 import contextlib
@@ -18,7 +22,8 @@ from kvgate.batch.server import Server
 from kvgate.batch.source import Source
 from kvgate.batch.window import MAX_REQUESTS, Window
 
-MAX_FAULTS = 4  # of one line, while the server is up
+MAX_FAULTS = 4  # of one line
+REFUSAL_SECONDS = 1.0  # a balancer that says 503 later than this may have passed the request on
 RETRY_SECONDS = 1.0  # where a reply has no hint. It doubles with each of a line's faults
 MAX_DOWN_SECONDS = 1800.0  # long enough for a large model to load again
 TICK_SECONDS = 1.0
@@ -37,6 +42,8 @@ class Sender:
         num_bytes = sum(source.sizes[index] for index in order)
         self._window = Window(num_bytes / len(order), _max_connections())
         self._faults: Counter[int] = Counter()
+        self._found_paths: dict[str, str] = {}  # by model, for lines that suit two routes
+        self._rerouted: set[int] = set()
         self._down_since: float | None = None
         self._hindrance: str | None = None  # the latest refusal, until something is answered
         self._reason_to_stop: str | None = None
@@ -71,9 +78,7 @@ class Sender:
     async def _take_turn(self, place: int, num_bytes: int) -> None:
         """A refused line keeps its room while it waits, or the next would only be refused too."""
         if (seconds := await self._try(self._order[place], num_bytes)) is not None:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(seconds):
-                    await self._stopping.wait()
+            await self._pause(seconds)
             heapq.heappush(self._unsent, place)
         self._window.leave(num_bytes)
         self._room_changed.set()
@@ -81,13 +86,22 @@ class Sender:
     async def _try(self, index: int, num_bytes: int) -> float | None:
         """The time until the line's next try, or None once it has its row."""
         line = self._source.read(index)
-        custom_id, path, digest, body = line.custom_id, line.path, line.digest(), line.body()
+        custom_id, digest, body = line.custom_id, line.digest(), line.body()
+        model, path, other_path = str(line.values.get("model")), line.path, line.other_path
+        if other_path and self._found_paths.get(model) == other_path:
+            path, other_path = other_path, path
         del line  # or the body would be held twice
         sent_at = monotonic()
         reply = await self._server.post(path, body)
         verdict, now = reply.verdict, monotonic()
-        if verdict is Verdict.FAULT and not await self._server.is_up():
-            verdict = Verdict.DOWN
+        if other_path and reply.lacks_route and index not in self._rerouted:
+            self._rerouted.add(index)
+            self._found_paths[model] = other_path
+            return 0
+        if verdict is Verdict.DOWN and reply.is_lost and now - sent_at > REFUSAL_SECONDS:
+            verdict = Verdict.FAULT
+        if verdict is Verdict.FAULT and not await self._until_up(reply):
+            return 0
         self._note_health(verdict, reply, now)
 
         error = None
@@ -96,6 +110,8 @@ class Sender:
                 return self._put_off(index, verdict, reply, now)
             case Verdict.FAULT if self._faults[index] + 1 < MAX_FAULTS:
                 self._faults[index] += 1
+                if reply.is_lost:  # perhaps for waiting too long, which a shorter queue mends
+                    self._window.refused(now)
                 return _jittered(RETRY_SECONDS * 2 ** (self._faults[index] - 1))
             case Verdict.FAULT | Verdict.REJECTED:
                 error = reply.error(self._source.numbers[index])
@@ -110,6 +126,20 @@ class Sender:
             if (waited := reply.waited_seconds) is not None:
                 self._window.answered(num_bytes, waited, now - sent_at, now)
         return None
+
+    async def _until_up(self, reply: Reply) -> bool:
+        """False if the job stops first."""
+        while not await self._server.is_up():
+            self._note_health(Verdict.DOWN, reply, monotonic())
+            await self._pause(_jittered(RETRY_SECONDS))
+            if self._stopping.is_set():
+                return False
+        return True
+
+    async def _pause(self, seconds: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._stopping.wait()
 
     def _put_off(self, index: int, verdict: Verdict, reply: Reply, now: float) -> float:
         hint = reply.retry_seconds

@@ -10,6 +10,7 @@ from pydantic import SecretStr, TypeAdapter, ValidationError
 
 from kvgate.api.usage import load_object
 from kvgate.batch.errors import Stopped, Unusable
+from kvgate.batch.pending import KEEP_ALIVE, real_head
 from kvgate.batch.replies import Reply, Verdict
 from kvgate.settings.secrets import UpstreamKey
 from kvgate.settings.urls import upstream_url
@@ -46,6 +47,7 @@ class Server:
                 limit=0, keepalive_timeout=_IDLE_SECONDS, socket_factory=_watched_socket
             ),
             headers={"Content-Type": "application/json", "User-Agent": "kvgate-batch"}
+            | KEEP_ALIVE
             | ({"Authorization": f"Bearer {self._key}"} if self._key else {}),
         )
         return self
@@ -73,7 +75,8 @@ class Server:
         """Requests that fail together share one look."""
         if self._look is None or self._look.done():
             self._look = asyncio.create_task(self._call("GET", _MODELS, None, _PROMPT_ANSWER))
-        return _lists_models(await asyncio.shield(self._look))
+        reply = await asyncio.shield(self._look)
+        return _lists_models(reply) or reply.verdict is Verdict.BARRED
 
     async def post(self, path: str, body: bytes) -> Reply:
         return await self._call("POST", path, body, _ANSWER)
@@ -93,13 +96,14 @@ class Server:
             async with self._session.request(
                 method, self.url + path, data=data, timeout=limits, allow_redirects=False
             ) as response:
+                status, headers = await real_head(response)
                 content = await self._read(response)
         except (aiohttp.ClientError, OSError) as error:
             cause = f"{type(error).__name__}: {str(error) or 'no reply in time'}"
             return Reply(None, {}, self._without_key(cause.encode(errors="replace")))
-        if response.status >= 300:
+        if status >= 300:
             content = self._without_key(content)
-        return Reply(response.status, response.headers, content)
+        return Reply(status, headers, content)
 
     async def _read(self, response: aiohttp.ClientResponse) -> bytes:
         if (response.content_length or _LARGE_REPLY_BYTES) < _LARGE_REPLY_BYTES:

@@ -4,6 +4,7 @@ import os
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
 
@@ -15,6 +16,7 @@ from kvgate.batch.lines import BadLine, CustomId, Line, content_of, parse_line
 MAX_LINE_BYTES = 64 << 20  # twice what kvgate takes by default
 
 _MAX_SHOWN_CHARS = 100
+_SAMPLE_LINES = 100
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,17 +51,42 @@ class Source:
     def close(self) -> None:
         self._file.close()
 
+    @property
+    def share_read(self) -> float:
+        return self._file.tell() / max(os.fstat(self._file.fileno()).st_size, 1)
+
+    def check_format(self) -> None:
+        """A file of another kind gets one refusal, and not an error row for each of its lines.
+
+        It is taken for one if neither its first line nor most of the next have a `custom_id`.
+        """
+        lines = islice(self._raw_lines(), _SAMPLE_LINES)
+        if (first := next(lines, None)) is None:  # or a failed export would pass for a finished job
+            raise Unusable(f"{self.path} is empty; it needs one request on each line")
+        number, _, raw = first
+        if (fault := _why_no_request(raw)) is None:
+            return
+        are_strays = [True, *(_why_no_request(other) is not None for _, _, other in lines)]
+        if 2 * sum(are_strays) <= len(are_strays):
+            return
+        if (text := content_of(raw)).startswith(b"["):
+            cause = "It is a JSON array. `jq -c '.[]'` puts each of its requests on a line."
+        elif text.startswith(b"{") and text.endswith((b"{", b"[", b",")):
+            cause = "Its objects are spread over several lines. `jq -c .` puts each on one."
+        else:
+            cause = f"Line {number}: {fault}"
+        raise Unusable(f"{self.path} does not have one request on each line. {cause}")
+
+    def has_more_lines_than(self, count: int) -> bool:
+        return any(islice(self._raw_lines(), count, None))
+
     def scan(self) -> Iterator[Checked | Rejected]:
         """Each line that is not blank."""
         first_uses: dict[int, int] = {}  # line numbers, by a hash since an id may be long
         for number, offset, raw in self._raw_lines():
             custom_id: CustomId | None
             try:
-                if len(raw) > MAX_LINE_BYTES:
-                    raise BadLine("line_too_long", f"It is over {MAX_LINE_BYTES >> 20} MiB long.")
-                if not content_of(raw):
-                    continue
-                line = parse_line(raw)
+                line = _parse(raw)
                 custom_id = line.custom_id
                 found: Checked | Rejected = Checked(len(self.sizes), line.digest())
             except BadLine as bad:
@@ -88,9 +115,10 @@ class Source:
         return parse_line(raw)
 
     def _raw_lines(self) -> Iterator[tuple[int, int, bytes]]:
-        """Number, offset and bytes. Of a line that is too long, only the start is read."""
+        """Number, offset and bytes, less blank lines. Of one that is too long, only the start."""
         number = offset = 0
         try:
+            self._file.seek(0)
             while raw := self._file.readline(MAX_LINE_BYTES + 1):
                 if not offset and b"\0" in raw:  # as in UTF-16, gzip and Parquet
                     raise Unusable(
@@ -98,12 +126,28 @@ class Source:
                         "with one JSON object on each line"
                     )
                 number += 1
-                yield number, offset, raw
+                if len(raw) > MAX_LINE_BYTES or content_of(raw):
+                    yield number, offset, raw
                 while raw and not raw.endswith(b"\n"):
                     raw = self._file.readline(1 << 20)
                 offset = self._file.tell()
         except OSError as error:
             raise Unusable(f"cannot read {self.path}: {error.strerror}") from None
+
+
+def _parse(raw: bytes) -> Line:
+    if len(raw) > MAX_LINE_BYTES:
+        raise BadLine("line_too_long", f"It is over {MAX_LINE_BYTES >> 20} MiB long.")
+    return parse_line(raw)
+
+
+def _why_no_request(raw: bytes) -> str | None:
+    """None for a line with a `custom_id`, whatever else is wrong with it."""
+    try:
+        _parse(raw)
+    except BadLine as bad:
+        return str(bad) if bad.custom_id is None else None
+    return None
 
 
 def shown(custom_id: CustomId | None) -> str:

@@ -34,7 +34,9 @@ def batch(
 
     progress = Progress(sys.stderr)
     try:
-        with Job(path, out, Server(url, key), progress) as job:
+        job = Job(path, out, Server(url, key), progress)
+        process.run(job.check_server())
+        with job:
             number = process.run(_until_signal(job))
     except KeyboardInterrupt:
         number = signal.SIGINT
