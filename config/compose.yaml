@@ -1,6 +1,8 @@
 # vLLM on one GPU, with two proxies that share a store. See docs/deploy.md.
 #
 #     KVGATE_APP_KEY=sk-... docker compose -f config/compose.yaml up --build
+#
+# `docker compose logs proxy-a` shows the link that opens the status page.
 name: kvgate
 
 x-proxy: &proxy
@@ -42,7 +44,7 @@ services:
 
   # It publishes no port, so that all traffic passes a proxy.
   vllm:
-    image: vllm/vllm-openai:v0.35.0
+    image: vllm/vllm-openai:v0.36.0
     command: ["${MODEL:-Qwen/Qwen2.5-7B-Instruct}", --enable-prompt-tokens-details]
     ipc: host
     volumes: ["models:/root/.cache/huggingface"]

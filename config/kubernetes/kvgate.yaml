@@ -8,6 +8,8 @@ data:
     upstreams:
       - url: http://vllm:8000
         discover: dns
+    # For the status page, use the link in a pod's log, or add a key to the Secret and set:
+    # admin: {api_keys: ["file:/etc/kvgate-keys/admin"]}
     store: {url: "redis://kvgate-store:6379"}
     tenants:
       app:

@@ -29,7 +29,7 @@ spec:
       terminationGracePeriodSeconds: 150
       containers:
         - name: vllm
-          image: vllm/vllm-openai:v0.35.0
+          image: vllm/vllm-openai:v0.36.0
           args: [Qwen/Qwen2.5-7B-Instruct, --enable-prompt-tokens-details]
           ports:
             - {name: http, containerPort: 8000}
