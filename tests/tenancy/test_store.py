@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 from dataclasses import replace
 
 import pytest
@@ -185,6 +186,15 @@ async def test_a_dead_proxys_share_expires(proxy):
     async with asyncio.timeout(20):
         while await b.lease_shares({"x": 2}) != {"x": 1}:  # noqa: ASYNC110
             await asyncio.sleep(0.02)
+
+
+async def test_leases_from_before_the_stores_clock_went_back_have_lapsed(proxy, server):
+    store, quotas = await proxy()
+    lease = {"sequences": 1, "demand": 2, "expires": server.client.time()[0] + 730 * 86_400}
+    for key in ("kvgate:v1:tenant:single", "kvgate:v1:pool:x"):
+        server.client.hset(key, "proxy:dead", json.dumps(lease))
+    await reserve(quotas, SINGLE)
+    assert await store.lease_shares({"x": 2}) == {"x": 1}
 
 
 async def test_a_proxy_that_stops_sends_its_charges_and_hands_back_its_leases(proxy, server):

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import sqlite3
+import time
 from dataclasses import replace
 from datetime import UTC, date, datetime, timedelta
 from pathlib import Path
@@ -14,35 +15,52 @@ from kvgate.admission.messages import Usage
 from kvgate.outcome import Outcome
 from kvgate.settings import Member, StoreSettings, Tenant
 from kvgate.tenancy import Budgets, Quotas
-from kvgate.tenancy.usage import Meter, UsageError, in_sqlite
+from kvgate.tenancy.usage import Meter, UsageError, in_sqlite, totals
 from kvgate.tenancy.usage import meter as meter_module
 from kvgate.tenancy.usage.in_sqlite import FILE_NAME, InSqlite
 from kvgate.tenancy.usage.in_store import InStore
-from kvgate.tenancy.usage.totals import KEPT_DAYS, Counts, Period
+from kvgate.tenancy.usage.totals import Counts, Period
 from tests.support.waiting import until
 from tests.tenancy.helpers import refused, reserve
 from tests.tenancy.redis_server import RedisServer
 
 SAMPLES = Path(__file__).parent
 DAILY = Tenant("team", tokens_per_day=1000)
-# The store is read back only as far as it keeps, so these days follow the calendar.
-FIRST = (datetime.now(UTC).date() - timedelta(70)).replace(day=1)
+FIRST = date(2026, 3, 1)
 
 
 class Clock:
+    """True time, a steady clock that follows it, and a wall clock that is off by `error`."""
+
     def __init__(self):
+        self.error = 0
         self.go_to(FIRST)
 
     def go_to(self, day):
         self.now = datetime(day.year, day.month, day.day, 18, tzinfo=UTC).timestamp()
 
-    def __call__(self):
+    def wall(self):
+        return self.now + self.error
+
+    def steady(self):
         return self.now
+
+
+def meter_for(keeper, clock):
+    """A real store's clock cannot be set, so the test's is put in its replies."""
+    save = keeper.save
+
+    async def save_by_our_clock(report):
+        return replace(await save(report), clock=clock.wall())
+
+    if keeper.is_shared:
+        keeper.save = save_by_our_clock
+    return Meter(keeper, clock.wall, clock.steady)
 
 
 class Proxy:
     def __init__(self, keeper, clock, tenant):
-        self.keeper, self.tenant, self.meter = keeper, tenant, Meter(keeper, clock)
+        self.keeper, self.tenant, self.meter = keeper, tenant, meter_for(keeper, clock)
         self.budgets = Budgets(self.meter)
         self.budgets.configure([tenant])
         self.quotas = Quotas(budgets=self.budgets)
@@ -179,7 +197,7 @@ async def test_what_was_saved_is_known_to_a_proxy_that_starts_later(start):
 
 
 async def test_closing_saves_more_rows_than_fit_one_batch(new_keeper, clock):
-    meter = Meter(new_keeper(), clock)
+    meter = meter_for(new_keeper(), clock)
     await meter.start()
     for number in range(1200):
         meter.add(DAILY, f"caller {number}", "m", Usage(10, 2, cached_tokens=3))
@@ -262,14 +280,16 @@ async def test_a_deleted_file_does_not_renew_the_budget(start, tmp_path, caplog)
     assert (later.left, later.meter.secret) == ([300], secret)
 
 
-@only_sqlite
-async def test_old_days_are_dropped(start, clock):
+async def test_the_oldest_days_with_usage_are_dropped(start, clock, monkeypatch):
+    monkeypatch.setattr(totals, "KEPT_DAYS", 2)
     proxy = await start()
-    for days in (0, 1, KEPT_DAYS + 1):
+    for days in (0, 1, 500, 501):
         clock.go_to(FIRST + timedelta(days))
         await proxy.spend(1)
         await proxy.save()
-    assert min(await rows(proxy.keeper)).day == str(FIRST + timedelta(1))
+        await until(lambda: not getattr(proxy.keeper, "_pruning", None))
+    days = [row.day for row in await rows(proxy.keeper)]
+    assert days == [str(FIRST + timedelta(days)) for days in (1, 500, 501)]
 
 
 @only_sqlite
@@ -329,14 +349,12 @@ async def test_a_lost_store_stops_nothing_and_is_refilled(start, server):
 
 
 async def test_usage_in_format_1_opens_whole(new_keeper, start, clock, tmp_path, request):
-    keeper = new_keeper()
+    keeper, day = new_keeper(), date(2026, 3, 9)
     if keeper.is_shared:
-        day, client = FIRST, request.getfixturevalue("server").client
-        text = (SAMPLES / "usage_v1.json").read_text().replace("2026-03-09", str(day))
-        for key, fields in json.loads(text.replace('2026-03"', f'{day:%Y-%m}"')).items():
+        client = request.getfixturevalue("server").client
+        for key, fields in json.loads((SAMPLES / "usage_v1.json").read_text()).items():
             client.hset(key, mapping=fields)
     else:
-        day = date(2026, 3, 9)
         with contextlib.closing(sqlite3.connect(tmp_path / FILE_NAME)) as database:
             database.executescript((SAMPLES / "usage_v1.sql").read_text())
     assert {row: counts async for row, counts in reader(keeper)} == {
@@ -346,3 +364,177 @@ async def test_usage_in_format_1_opens_whole(new_keeper, start, clock, tmp_path,
     clock.go_to(day)
     members = {"ci": Member("team", "ci", tokens_per_month=100)}
     assert (await start(replace(DAILY, members=members))).left == [625, 45]
+
+
+# Wrong clocks
+
+HOUR, DAY = 3600, 86_400
+BOTH = replace(DAILY, tokens_per_month=1500)
+JUMPS = [730 * DAY, 365 * DAY, 40 * DAY, DAY, 7 * HOUR, -DAY, -40 * DAY, -56 * 365 * DAY]
+
+
+async def let_pass(clock, seconds, *proxies):
+    """The clocks are read before and after, and what follows from that is saved and read."""
+    for step in (0, seconds, 0, 0):
+        clock.now += step
+        for proxy in proxies:
+            await proxy.meter.catch_up([b.total for b in proxy.budgets._budgets((proxy.tenant,))])
+
+
+async def tokens_by_day(proxy):
+    return {row.day: counts.prompt_tokens for row, counts in (await rows(proxy.keeper)).items()}
+
+
+@pytest.fixture
+def restart(start):
+    async def restart(proxy, clock, *, error, stopped_seconds=1):
+        await proxy.meter.close()
+        clock.now += stopped_seconds
+        clock.error = error
+        return await start(BOTH)
+
+    return restart
+
+
+@pytest.mark.parametrize("jump", JUMPS)
+async def test_a_jump_of_the_clock_loses_and_renews_nothing(start, clock, jump, caplog):
+    clock.go_to(FIRST - timedelta(90))
+    proxy = await start(BOTH)
+    await proxy.spend(5)
+    clock.go_to(FIRST)
+    await proxy.spend(600)
+    await proxy.save()
+    for error, tokens in ((jump, 300), (0, 100)):
+        clock.error = error
+        await let_pass(clock, 120, proxy)
+        refusal = await refused(proxy.spend(401))
+        assert refusal.retry_after_seconds == 6 * HOUR - (120 if error else 240)
+        await proxy.spend(tokens)
+    await proxy.save()
+    assert await tokens_by_day(proxy) == {"2025-12-01": 5, "2026-03-01": 1000}
+    assert proxy.left == [0, 500]
+    assert caplog.text.count(f"clock is off by {jump:+} s") == 1
+
+
+@pytest.mark.parametrize("jump", [730 * DAY, 365 * DAY, -DAY, -730 * DAY])
+async def test_a_restart_with_a_wrong_clock_loses_and_renews_nothing(start, restart, clock, jump):
+    proxy = await start(BOTH)
+    await proxy.spend(600)
+    proxy = await restart(proxy, clock, error=jump)
+    await let_pass(clock, 600, proxy)
+    assert proxy.left == [400, 900]
+    await proxy.spend(300)
+    proxy = await restart(proxy, clock, error=0)
+    assert (proxy.left, await tokens_by_day(proxy)) == ([100, 600], {"2026-03-01": 900})
+
+
+async def test_a_restart_does_not_make_a_doubted_clock_right(start, restart, clock):
+    proxy = await start(BOTH)
+    await proxy.spend(600)
+    clock.error = 40 * DAY
+    await let_pass(clock, 5, proxy)
+    assert (await restart(proxy, clock, error=40 * DAY)).left == [400, 900]
+
+
+@pytest.mark.parametrize(("days", "left"), [(1, [1000, 900]), (200, [1000, 1500])])
+async def test_a_proxy_that_was_stopped_starts_on_the_right_day(start, restart, clock, days, left):
+    proxy = await start(BOTH)
+    await proxy.spend(600)
+    proxy = await restart(proxy, clock, error=0, stopped_seconds=days * DAY)
+    assert (proxy.meter.today, proxy.left) == (str(FIRST + timedelta(days)), left)
+
+
+@pytest.mark.parametrize("jump", [3 * DAY, 40 * DAY])
+@pytest.mark.parametrize("restarts", [False, True])
+async def test_a_wrong_clock_that_passed_for_a_stop_is_undone(
+    start, restart, clock, jump, restarts
+):
+    proxy = await start(BOTH)
+    await proxy.spend(600)
+    proxy = await restart(proxy, clock, error=jump)
+    await proxy.spend(300)
+    if restarts:
+        proxy = await restart(proxy, clock, error=0)
+    else:
+        clock.error = 0
+        await let_pass(clock, 0, proxy)
+    assert (proxy.meter.today, proxy.left) == ("2026-03-01", [100, 600])
+    assert sum((await tokens_by_day(proxy)).values()) == 900
+    clock.now += jump  # when that day really comes, none of its budget is spent
+    await proxy.spend(600)
+    assert proxy.left[0] == 400
+
+
+async def test_a_machine_that_was_paused_reaches_the_right_day(start, clock):
+    proxy = await start(BOTH)
+    await proxy.spend(600)
+    clock.error = 3 * DAY  # the steady clock has missed it
+    await let_pass(clock, HOUR, proxy)
+    assert (proxy.meter.today, proxy.left) == ("2026-03-04", [1000, 900])
+
+
+@pytest.mark.parametrize("error", [730 * DAY, 40 * DAY, -56 * 365 * DAY])
+async def test_a_wrong_first_date_is_corrected_with_what_was_spent(start, clock, error):
+    clock.error = error
+    proxy = await start(BOTH)
+    await proxy.spend(600)
+    clock.error = 0
+    await let_pass(clock, HOUR, proxy)
+    assert (proxy.meter.today, proxy.left) == ("2026-03-01", [400, 900])
+
+
+@pytest.mark.parametrize("jump", [730 * DAY, -40 * DAY])
+async def test_a_wrong_clock_that_is_followed_renews_nothing(
+    start, clock, new_keeper, jump, caplog
+):
+    proxies = [await start(BOTH) for _ in range(1 + new_keeper().is_shared)]
+    await proxies[0].spend(600)
+    clock.error = jump
+    await let_pass(clock, HOUR, *proxies)
+    assert {proxy.meter.today for proxy in proxies} == {str(FIRST + timedelta(seconds=jump))}
+    assert all(proxy.left == [400, 900] for proxy in proxies)
+    await proxies[-1].spend(300)
+    await proxies[-1].save()
+    clock.error = 0
+    await let_pass(clock, 0, *proxies)
+    assert all(proxy.left == [100, 600] for proxy in proxies)
+    assert sum((await tokens_by_day(proxies[0])).values()) == 900
+    assert "was lost" not in caplog.text
+
+
+@only_sqlite
+async def test_a_file_of_format_1_is_safe_from_a_wrong_clock(start, clock, tmp_path):
+    with contextlib.closing(sqlite3.connect(tmp_path / FILE_NAME)) as database:
+        database.executescript((SAMPLES / "usage_v1.sql").read_text())
+    clock.error = 730 * DAY
+    proxy = await start(BOTH)
+    assert (proxy.meter.today, proxy.left) == ("2026-03-09", [625, 1125])
+
+
+async def test_proxies_whose_clocks_disagree_go_by_the_stores(server):
+    keeper = InStore(StoreSettings(url=server.url))
+    meters = [
+        Meter(InStore(StoreSettings(url=server.url)), lambda error=error: time.time() + error)
+        for error in (730 * DAY, -3 * DAY)
+    ]
+    server.kill()
+    for meter in meters:
+        await meter.start()
+        meter.add(DAILY, "", "m", Usage(100, 0))
+    server.start()
+    await until(lambda: all(meter.secret for meter in meters))
+    for meter in meters:
+        await meter.close()
+        assert meter.clock() == pytest.approx(server.client.time()[0], abs=30)
+    saved = {row.day: counts async for row, counts in reader(keeper)}
+    assert saved == {meters[0].today: Counts(2, 200)}
+
+
+@only_store
+async def test_no_usage_is_left_to_expire_by_the_stores_clock(start, server):
+    for key in ("kvgate:v1:usage:2026-01-05", "kvgate:v1:spent:2026-01"):
+        server.client.hset(key, "name", "[1]")
+        server.client.expire(key, 400 * DAY)  # as the first release left them
+    await (await start()).spend(1)
+    await until(lambda: len(server.client.keys()) == 7)
+    await until(lambda: not server.client.info("keyspace")["db0"]["expires"])

@@ -15,7 +15,7 @@ def check(
     seconds: Annotated[float, typer.Option(help="How long to watch the metrics.")] = 5,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Check the settings and each vLLM server, and name what limits it now."""
+    """Check the settings, the store and each vLLM server, and name what limits it now."""
     from kvgate.settings import SettingsError
 
     def refuse(cause: object) -> NoReturn:
@@ -33,8 +33,10 @@ def check(
     from kvgate.sizing.check_report import render, report
     from kvgate.sizing.survey import survey
     from kvgate.sizing.text import printable
+    from kvgate.tenancy.usage.checkup import with_usage_checked
 
     result = report(process.run(survey(settings, seconds)), settings.models)
+    result = process.run(with_usage_checked(result, settings))
     typer.echo(json.dumps(result, indent=2) if as_json else printable(render(result)))
     if not result["can_serve"]:
         raise typer.Exit(process.EXIT_FAILED)

@@ -23,7 +23,7 @@ def usage(
         str, Option(metavar="FIELDS", help=f"Any of {', '.join(_FIELDS)}, with commas between.")
     ] = "tenant",
     since: Annotated[datetime | None, _day_option("The first day, in UTC.", "all kept")] = None,
-    until: Annotated[datetime | None, _day_option("The last day, included.", "today")] = None,
+    until: Annotated[datetime | None, _day_option("The last day, included.", "all kept")] = None,
     as_json: Annotated[bool, Option("--json", help="Print a JSON list of rows.")] = False,
     as_csv: Annotated[bool, Option("--csv", help="Print CSV for a spreadsheet.")] = False,
 ) -> None:

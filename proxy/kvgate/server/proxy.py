@@ -88,15 +88,16 @@ class Proxy:
         async with AsyncExitStack() as stack:
             stack.callback(self._request_log.close)
             stack.push_async_callback(self._session.close)
-            if self._store:
-                await self._store.start()
-                stack.push_async_callback(self._store.close)
             if self._meter:
                 try:
                     await self._meter.start()
                 except UsageError as error:
-                    raise StartupError(f"{error}. Check state_dir.") from None
+                    hint = "" if self._store else " Check state_dir."
+                    raise StartupError(f"{error}.{hint}") from None
                 stack.push_async_callback(self._meter.close)
+            if self._store:
+                await self._store.start()
+                stack.push_async_callback(self._store.close)
             if self._tracer:
                 stack.push_async_callback(asyncio.to_thread, self._tracer.close)
             stack.push_async_callback(self._stop_work)

@@ -1,7 +1,6 @@
 -- Brings some tenants' shared state up to date for one proxy, and decides its claims.
 --
--- KEYS: a hash for each tenant.
--- ARGV: the proxy's id, the lease in seconds, and a JSON list with a report for each key.
+-- ARGV: the proxy's id, the lease in seconds, a JSON list of reports, and the hash that each is for.
 -- A limit of 0 means none. Time is the store's own, so the proxies' clocks need not agree.
 
 local proxy, lease_seconds = ARGV[1], tonumber(ARGV[2])
@@ -10,6 +9,12 @@ local now = time[1] + time[2] / 1e6
 local own_field = 'proxy:' .. proxy
 -- A waiting claim is asked again many times a second. One that is not has left.
 local WAITING_SECONDS = 0.5
+-- No lease is this long, so one that seems to be was written before the clock went back.
+local LONGEST_LEASE_SECONDS = 60
+
+local function has_lapsed(lease)
+  return lease.expires < now or lease.expires > now + LONGEST_LEASE_SECONDS
+end
 
 local function level(stored, elapsed, bucket, restore)
   if not stored then return bucket.used end
@@ -31,10 +36,10 @@ local function update(key, report)
       state[name] = tonumber(fields[i + 1])
     else
       local lease = cjson.decode(fields[i + 1])
-      if lease.waiting and lease.waiting.expires < now then lease.waiting = nil end
+      if lease.waiting and has_lapsed(lease.waiting) then lease.waiting = nil end
       if name == own_field then
         own = lease
-      elseif lease.expires < now then
+      elseif has_lapsed(lease) then
         redis.call('HDEL', key, name)
       else
         held_elsewhere = held_elsewhere + lease.sequences
@@ -101,5 +106,5 @@ local function update(key, report)
 end
 
 local replies = {}
-for i, report in ipairs(cjson.decode(ARGV[3])) do replies[i] = update(KEYS[i], report) end
+for i, report in ipairs(cjson.decode(ARGV[3])) do replies[i] = update(ARGV[3 + i], report) end
 return cjson.encode(replies)

@@ -2,6 +2,9 @@
 
 One task talks to it for all tenants, a batch at a time, so changes arrive in order and a burst
 costs one round trip. Once a call fails, requests are decided locally and only that task retries.
+
+Scripts get their keys as plain arguments. A server in cluster mode refuses a call that declares
+keys of several slots, even if it holds them all, but lets the script reach any key that it holds.
 """
 
 import asyncio
@@ -35,6 +38,12 @@ _RENEWALS_PER_LEASE = 10
 Clock = Callable[[], float]
 
 
+def connect(settings: StoreSettings) -> Redis:
+    """A script that timed out may have run, so nothing is sent twice."""
+    redis: Redis = Redis.from_url(settings.url.get_secret_value(), retry=Retry(NoBackoff(), 0))
+    return redis
+
+
 @dataclass(frozen=True, slots=True)
 class _Ask:
     claim: Claim
@@ -63,8 +72,7 @@ class Store:
         self._prefix = f"{settings.key_prefix}:{KEY_VERSION}"
         self._lease_seconds = lease_seconds
         self._proxy = secrets.token_hex(8)
-        # A script that timed out may have run, so it is never sent twice.
-        self._redis = Redis.from_url(settings.url.get_secret_value(), retry=Retry(NoBackoff(), 0))
+        self._redis = connect(settings)
         self._accounts_script = self._script("accounts.lua")
         self._pools_script = self._script("pools.lua")
         self._connection = asyncio.Lock()
@@ -92,7 +100,7 @@ class Store:
             self.up = False
             keys = [*self._pool_keys, *map(self._tenant_key, self._links)]
             with contextlib.suppress(Exception):  # they expire anyway
-                async with asyncio.timeout(_CALL_SECONDS), self._redis.pipeline() as pipeline:
+                async with asyncio.timeout(_CALL_SECONDS), self._redis.pipeline(False) as pipeline:
                     for key in keys:
                         pipeline.hdel(key, f"proxy:{self._proxy}")
                     await pipeline.execute()
@@ -205,8 +213,8 @@ class Store:
                         # answers, but takes no writes.
                         await self._redis.connection_pool.disconnect()
                         await self._redis.delete(f"{self._prefix}:never-set")
-                    arguments = [self._proxy, str(self._lease_seconds), orjson.dumps(payload)]
-                    reply = orjson.loads(await script(keys, arguments))  # type: ignore[arg-type]
+                    arguments = (self._proxy, self._lease_seconds, orjson.dumps(payload), *keys)
+                    reply = orjson.loads(await script([], arguments))
             # Whatever answers at that address, and whatever the URL's options, requests go on.
             except Exception as error:
                 self._went_down(error)

@@ -3,20 +3,24 @@
 import asyncio
 import errno
 import sqlite3
+import tempfile
 from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
-from datetime import date, timedelta
+from datetime import UTC, date, datetime
 from pathlib import Path
 
+import orjson
+
+from kvgate.tenancy.usage.calendar import Calendar
 from kvgate.tenancy.usage.totals import (
-    KEPT_DAYS,
     Counts,
     Reply,
     Report,
     Row,
     Spent,
     UsageError,
+    oldest_kept,
 )
 
 FILE_NAME = "usage.sqlite3"
@@ -54,6 +58,7 @@ INSERT INTO spent VALUES (?, ?, ?, ?) ON CONFLICT (period, account) DO UPDATE
 SET tokens = tokens + excluded.tokens, cached_tokens = cached_tokens + excluded.cached_tokens
 """
 _READ_SPENT = "SELECT tokens, cached_tokens FROM spent WHERE period = ? AND account = ?"
+_IDLE_WRITE_SECONDS = 60  # an idle proxy has only its calendar to write
 _PASSING_CODES = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_BUSY)
 
 
@@ -64,6 +69,9 @@ class InSqlite:
         self._path = folder / FILE_NAME
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="usage")
         self._pruned_on = ""
+
+    async def check(self) -> None:
+        await asyncio.get_running_loop().run_in_executor(self._thread, self._check)
 
     async def save(self, report: Report) -> Reply:
         return await asyncio.get_running_loop().run_in_executor(self._thread, self._save, report)
@@ -87,6 +95,16 @@ class InSqlite:
     async def close(self) -> None:
         self._thread.shutdown(wait=False)
 
+    def _check(self) -> None:
+        with self._explained("saved"):
+            folder = next(folder for folder in self._path.parents if folder.exists())
+            tempfile.TemporaryFile(dir=folder).close()
+            if self._path.exists():
+                # Closing takes the write back.
+                with closing(sqlite3.connect(self._path)) as database:
+                    database.execute("BEGIN IMMEDIATE")
+                    database.execute(f"PRAGMA user_version = {self._version(database)}")
+
     def _save(self, report: Report) -> Reply:
         """The file is opened each time, so that one which was deleted or replaced is noticed."""
         with self._explained("saved"):
@@ -102,7 +120,10 @@ class InSqlite:
     def _write(self, database: sqlite3.Connection, report: Report) -> Reply:
         database.execute("INSERT OR IGNORE INTO deployment VALUES ('secret', ?)", [report.secret])
         deployment = dict(database.execute("SELECT * FROM deployment"))
-        batch, reply = report.batch, Reply(deployment["secret"])
+        kept = Calendar(**orjson.loads(text)) if (text := deployment.get("calendar")) else None
+        batch, reply = report.batch, Reply(deployment["secret"], kept or _last_day(database))
+        if report.calendar:
+            _keep_calendar(database, report, report.calendar, kept)
         for total, least in report.known.items():
             spent = Spent(*database.execute(_READ_SPENT, total).fetchone() or ())
             if spent.tokens < least.tokens:
@@ -112,12 +133,13 @@ class InSqlite:
         if batch.rows:
             database.executemany(_ADD_ROW, (row + counts for row, counts in batch.rows.items()))
             database.executemany(_ADD_SPENT, (key + spent for key, spent in batch.totals.items()))
-            self._prune(database, max(batch.rows).day)
+            self._prune(database, report.today)
         return reply
 
     def _prune(self, database: sqlite3.Connection, today: str) -> None:
         if today != self._pruned_on:
-            oldest = str(date.fromisoformat(today) - timedelta(KEPT_DAYS))
+            days = database.execute("SELECT DISTINCT day FROM usage")
+            oldest = oldest_kept((day for (day,) in days), today)
             database.execute("DELETE FROM usage WHERE day < ?", [oldest])
             database.execute("DELETE FROM spent WHERE period < ?", [oldest])
             self._pruned_on = today
@@ -142,3 +164,32 @@ class InSqlite:
                 cause, may_pass = str(error), code in _PASSING_CODES
             message = f"Usage cannot be {verb} in {self._path}: {cause}"
             raise UsageError(message, may_pass=may_pass) from error
+
+
+def _last_day(database: sqlite3.Connection) -> Calendar | None:
+    """Format 1 kept no calendar, but its rows say how far one had come."""
+    day = database.execute("SELECT max(day) FROM usage").fetchone()[0]
+    if day is None:
+        return None
+    midnight = datetime.fromisoformat(day).replace(tzinfo=UTC).timestamp()
+    return Calendar(midnight, midnight)
+
+
+def _keep_calendar(
+    database: sqlite3.Connection, report: Report, calendar: Calendar, kept: Calendar | None
+) -> None:
+    if calendar.num_corrections > (kept.num_corrections if kept else 0):
+        for old, new in report.moves:
+            moved = database.execute("SELECT * FROM spent WHERE period = ?", [old]).fetchall()
+            database.executemany(_ADD_SPENT, ((new, *row[1:]) for row in moved))
+            database.execute("DELETE FROM spent WHERE period = ?", [old])
+    elif (
+        kept
+        and not report.batch.rows
+        and abs(calendar.clock - kept.clock) < _IDLE_WRITE_SECONDS
+        and calendar.is_in_doubt == kept.is_in_doubt
+    ):
+        return
+    database.execute(
+        "REPLACE INTO deployment VALUES ('calendar', ?)", [orjson.dumps(calendar).decode()]
+    )

@@ -4,20 +4,24 @@ import asyncio
 import contextlib
 import logging
 import secrets
+import sys
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from datetime import date, timedelta
+from datetime import date
+from functools import partial
 from itertools import islice
 
 from kvgate.admission.messages import Usage
 from kvgate.settings import Tenant
 from kvgate.settings.members import member_account
+from kvgate.tenancy.usage.calendar import DAY_SECONDS, Calendar, day_at
 from kvgate.tenancy.usage.totals import (
     Batch,
     Counts,
     Keeper,
     Period,
+    Reply,
     Report,
     Row,
     Spent,
@@ -32,18 +36,30 @@ MAX_NAMES = 1000  # that requests give, for one tenant on one day
 OTHER_NAMES = "(other)"
 _MAX_BATCH = 500  # rows, and totals that nobody waits for: the store does nothing else meanwhile
 _CATCH_UP_SECONDS = 0.25  # requests wait this long for the keeper
-_DAY_SECONDS = 86_400
+_NOTABLE_GAP_SECONDS = 60
+
+# Unlike `time.monotonic`, these go on while the machine sleeps.
+_STEADY_CLOCK = partial(
+    time.clock_gettime, time.CLOCK_BOOTTIME if sys.platform == "linux" else time.CLOCK_MONOTONIC
+)
 
 
 class Meter:
-    def __init__(self, keeper: Keeper, clock: Callable[[], float] = time.time) -> None:
-        self.clock = clock
+    def __init__(
+        self,
+        keeper: Keeper,
+        wall_clock: Callable[[], float] = time.time,
+        steady_clock: Callable[[], float] = _STEADY_CLOCK,
+    ) -> None:
         self.is_shared = keeper.is_shared
         self.problem: str | None = None  # why the last save failed
         self.newly_held: Counter[str] = Counter()  # tokens, since the others were last told
         # Random, and the same for all that share the keeper. Empty until the keeper has answered.
         self.secret = ""
         self._keeper = keeper
+        self._wall_clock, self._steady_clock = wall_clock, steady_clock
+        self._calendar, self._read_at = Calendar(wall_clock(), wall_clock()), steady_clock()
+        self._moves: list[tuple[str, str]] = []  # for the keeper, after a correction
         self._day_number, self._today = -1, ""
         self._names: defaultdict[str, set[str]] = defaultdict(set)  # today's, by tenant
         self._rows: dict[tuple[Row, bool], Counts] = {}  # each with whether its member is named
@@ -61,10 +77,14 @@ class Meter:
         self._task: asyncio.Task[None] | None = None
         self._is_closing = False
 
+    def clock(self) -> float:
+        """The calendar's time, in seconds since 1970."""
+        return self._calendar.now + self._steady_clock() - self._read_at
+
     @property
     def today(self) -> str:
-        if (number := int(self.clock() // _DAY_SECONDS)) != self._day_number:
-            self._day_number, self._today = number, str(date(1970, 1, 1) + timedelta(number))
+        if (number := int(self.clock() // DAY_SECONDS)) != self._day_number:
+            self._day_number, self._today = number, day_at(number * DAY_SECONDS)
             self._names.clear()
             current = {period.label(self._today) for period in Period}
             self._saved = {t: spent for t, spent in self._saved.items() if t.period in current}
@@ -73,6 +93,7 @@ class Meter:
     async def start(self) -> None:
         """Reads what is spent. Raises only a `UsageError` that waiting would not cure."""
         try:
+            await self._keeper.check()
             for _ in range(0, max(1, len(self._watched)), _MAX_BATCH):
                 await self._save()
         except UsageError as error:
@@ -152,6 +173,9 @@ class Meter:
 
     async def _save(self, *, reads_watched: bool = True) -> None:
         self._wake.clear()
+        if not self.secret:
+            # Nothing is written under a date before the kept calendar has been read.
+            self._take(await self._keeper.save(Report(Batch(0), secrets.token_hex(32))))
         if not self._batch.rows:
             self._batch = self._next_batch()
         batch, wanted, self._wanted = self._batch, self._wanted, set()
@@ -160,9 +184,9 @@ class Meter:
             wanted.update(self._some_watched())
         self.newly_held.clear()
         known = {total: self._saved.get(total, Spent()) for total in wanted}
-        secret = self.secret or secrets.token_hex(32)
-        reply = await self._keeper.save(Report(batch, secret, known, dict(self._held)))
-        self.secret = reply.secret
+        report = Report(batch, self.secret, self._calendar, self._moves, known, dict(self._held))
+        reply = await self._keeper.save(report)
+        self._moves = []
         self._saved |= reply.totals
         self._held_elsewhere = reply.held_elsewhere
         for total, spent in batch.totals.items():
@@ -175,6 +199,43 @@ class Meter:
         if self.problem:
             log.info("Usage is being saved again.")
         self.problem = None
+        self._take(reply)
+
+    def _take(self, reply: Reply) -> None:
+        """Takes on the keeper's secret, and brings the calendar up to date."""
+        clock = self._wall_clock() if reply.clock is None else reply.clock
+        kept, was_notable = reply.calendar, _is_notable(self._calendar)
+        if not self.secret:
+            self._redate(kept.resumed(clock) if kept else Calendar(clock, clock))
+        self.secret, read_at = reply.secret, self._steady_clock()
+        calendar = self._calendar.after(read_at - self._read_at, clock)
+        calendar = calendar.joined(kept, clock) if kept else calendar
+        if calendar.num_corrections > self._calendar.num_corrections:
+            self._moves = self._redate(calendar)
+        self._calendar, self._read_at = calendar, read_at
+        if _is_notable(calendar) and not was_notable:
+            log.warning(
+                "%s clock is off by %+.0f s from the time that has passed. Usage and budgets go on "
+                "from %s, and follow that clock only if it stays so.",
+                *("The store's" if self.is_shared else "The", clock - calendar.now, self.today),
+            )
+        elif was_notable and not _is_notable(calendar):
+            log.info("Usage and budgets follow the clock again. Today is %s.", self.today)
+
+    def _redate(self, calendar: Calendar) -> list[tuple[str, str]]:
+        """Our date was wrong. Moves what is unsaved, and gives the moves for what is saved."""
+        old_day = self.today
+        self._calendar, self._read_at = calendar, self._steady_clock()
+        shift = date.fromisoformat(self.today) - date.fromisoformat(old_day)
+        self._rows = {
+            (row._replace(day=str(date.fromisoformat(row.day) + shift)), is_named): counts
+            for (row, is_named), counts in self._rows.items()
+        }
+        self._unsaved = {}
+        for key, counts in self._rows.items():
+            _add_to_totals(self._unsaved, *key, counts)
+        labels = [(period.label(old_day), period.label(self.today)) for period in Period]
+        return [(old, new) for old, new in labels if old != new]
 
     def _next_batch(self) -> Batch:
         batch = Batch(self._batch.number + bool(self._rows))
@@ -199,6 +260,10 @@ class Meter:
         if self.problem is None:
             log.warning("%s. Usage is kept in memory until it can be saved.", error)
         self.problem, self._held_elsewhere = str(error), {}
+
+
+def _is_notable(calendar: Calendar) -> bool:
+    return abs(calendar.clock - calendar.now) > _NOTABLE_GAP_SECONDS
 
 
 def _add_to_totals(totals: dict[Total, Spent], row: Row, is_named: bool, counts: Counts) -> None:

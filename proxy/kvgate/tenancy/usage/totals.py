@@ -1,13 +1,21 @@
 """What is kept of usage, and what is asked of the place that keeps it."""
 
 import operator
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, time, timedelta
 from enum import StrEnum
 from typing import NamedTuple, Protocol
 
+from kvgate.tenancy.usage.calendar import Calendar, day_at
+
 KEPT_DAYS = 400  # so that a month can be compared with the same one a year before
+
+
+def oldest_kept(days: Iterable[str], today: str) -> str:
+    """Days with usage are counted, not measured, so that no date makes the others old."""
+    earlier = sorted(day for day in days if day < today)
+    return earlier[-KEPT_DAYS] if len(earlier) > KEPT_DAYS else ""
 
 
 class UsageError(Exception):
@@ -81,14 +89,23 @@ class Report:
 
     batch: Batch
     secret: str  # kept if the keeper has none
+    calendar: Calendar | None = None  # kept unless the keeper's has had more corrections
+    # Periods whose totals go to another, if this calendar has a correction that the keeper lacks.
+    moves: list[tuple[str, str]] = field(default_factory=list)
     # To be read again. One that is found lower than it is known to have been is raised to that.
     known: dict[Total, Spent] = field(default_factory=dict)
     held: dict[str, int] = field(default_factory=dict)  # tokens that running requests reserve
+
+    @property
+    def today(self) -> str:
+        return day_at(self.calendar.now) if self.calendar else ""
 
 
 @dataclass(slots=True)
 class Reply:
     secret: str
+    calendar: Calendar | None  # as it was kept before this save
+    clock: float | None = None  # a store's own, so that the proxies' clocks need not agree
     totals: dict[Total, Spent] = field(default_factory=dict)
     held_elsewhere: dict[str, int] = field(default_factory=dict)  # tokens, by account
     was_restored: bool = False  # a total was lower than it had been
@@ -96,6 +113,9 @@ class Reply:
 
 class Keeper(Protocol):
     is_shared: bool  # with other proxies
+
+    async def check(self) -> None:
+        """Raises `UsageError` if usage could not be saved. Changes nothing."""
 
     async def save(self, report: Report) -> Reply:
         """Adds the report's batch, all or nothing. Raises `UsageError`."""
