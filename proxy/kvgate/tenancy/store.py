@@ -213,8 +213,8 @@ class Store:
                         # answers, but takes no writes.
                         await self._redis.connection_pool.disconnect()
                         await self._redis.delete(f"{self._prefix}:never-set")
-                    arguments = (self._proxy, self._lease_seconds, orjson.dumps(payload), *keys)
-                    reply = orjson.loads(await script([], arguments))
+                    own = (self._proxy, self._lease_seconds, orjson.dumps(payload))
+                    reply = orjson.loads(await script([], [*own, *keys]))
             # Whatever answers at that address, and whatever the URL's options, requests go on.
             except Exception as error:
                 self._went_down(error)
