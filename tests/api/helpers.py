@@ -24,9 +24,9 @@ MINIMAL = {
 }
 
 
-def demand_of(api=Api.CHAT, policy=None, **fields):
+def demand_of(api=Api.CHAT, policy=None, namespace=None, **fields):
     raw = json.dumps({**MINIMAL[api], **fields}).encode()
-    return parse_request(api, raw, policy or FieldPolicy())
+    return parse_request(api, raw, policy or FieldPolicy(), namespace)
 
 
 def refusal_of(api=Api.CHAT, policy=None, **fields):

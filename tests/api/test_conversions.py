@@ -64,3 +64,26 @@ def test_what_we_cannot_render_passes_as_an_approximation():
     assert demand_of(Api.MESSAGES, messages=user_says({"type": "document"})).approximate
     assert demand_of(messages=user_says({"type": "hologram"})).approximate
     assert demand_of(Api.COMPLETIONS, suffix="end").approximate
+
+
+def test_a_custom_tool_in_a_namespace_is_counted_but_not_exactly():
+    members = [{"type": "function", "name": "read"}, {"type": "custom", "name": "patch"}]
+    tools = [{"type": "namespace", "name": "files", "tools": members}]
+    call = {"type": "custom_tool_call", "namespace": "files", "name": "patch", "input": "é"}
+    for fields in ({"tools": tools}, {"input": [{"type": "additional_tools", "tools": tools}]}):
+        demand = demand_of(Api.RESPONSES, instructions="Hi", **fields)
+        names = [tool["function"]["name"] for tool in demand.prompts[0].options["tools"]]
+        assert (names, demand.approximate) == (["files__read", "files__patch"], True)
+    (message,) = demand_of(Api.RESPONSES, input=[call]).prompts[0].messages
+    function = {"name": "files__patch", "arguments": '{"input": "é"}'}
+    assert message["tool_calls"][0]["function"] == function
+
+
+def test_an_agents_message_is_a_users_with_its_texts_joined():
+    parts = [
+        {"type": "input_text", "text": "a"},
+        {"type": "encrypted_content", "encrypted_content": "b"},
+    ]
+    demand = demand_of(Api.RESPONSES, input=[{"type": "agent_message", "content": parts}])
+    assert demand.prompts[0].messages == user_says({"type": "input_text", "text": "ab"})
+    assert not demand.approximate

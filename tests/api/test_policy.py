@@ -1,8 +1,10 @@
+import json
+
 import pytest
 
 from kvgate.api import Api, FieldPolicy
 from kvgate.outcome import Outcome
-from tests.api.helpers import demand_of, forwarded, image, refusal_of, user_says
+from tests.api.helpers import HELLO, demand_of, forwarded, image, refusal_of, user_says
 
 GUARDED = [
     "kv_transfer_params",
@@ -62,6 +64,20 @@ def test_template_kwargs_may_not_steer_the_tokenizer(api, name):
         (Api.EMBEDDINGS, {"input": None, "messages": user_says(image(URL))}),
         (Api.RESPONSES, {"input": user_says(RESPONSES_IMAGE)}),
         (Api.RESPONSES, {"input": [{"type": "function_call_output", "output": [RESPONSES_IMAGE]}]}),
+        (Api.RESPONSES, {"input": [{"type": "agent_message", "content": [RESPONSES_IMAGE]}]}),
+        (Api.RESPONSES, {"input": [{"type": "news", "pages": {"first": [[RESPONSES_IMAGE]]}}]}),
+        (Api.RESPONSES, {"input": [{"type": "news", "content": [{"video_url": URL}]}]}),
+        (Api.RESPONSES, {"input": [{"role": "assistant", "content": [{}, RESPONSES_IMAGE]}]}),
+        (Api.RESPONSES, {"previous_input_messages": user_says(RESPONSES_IMAGE)}),
+        (Api.COMPLETIONS, {"content_parts": [{"type": "audio_url", "url": URL}]}),
+        (Api.CHAT, {"messages": user_says({"role": "user", "image_url": URL})}),
+        (Api.CHAT_BATCH, {"messages": [user_says(image(URL))]}),
+        (Api.RERANK, {"query": {"content": [image(URL)]}}),
+        (Api.SCORE, {"text_2": [{"content": [image(URL)]}]}),
+        (Api.COHERE_EMBED, {"images": [URL]}),
+        (Api.COHERE_EMBED, {"inputs": [{"content": [image(URL)]}]}),
+        (Api.MESSAGES, {"system": [ANTHROPIC_IMAGE]}),
+        (Api.MESSAGES, {"messages": user_says({**ANTHROPIC_IMAGE, "type": "document"})}),
         (Api.MESSAGES, {"messages": user_says(ANTHROPIC_IMAGE)}),
         (
             Api.COUNT_TOKENS,
@@ -96,8 +112,92 @@ def test_a_url_that_only_resembles_an_allowed_one_is_refused(url):
     [
         user_says({"type": "prompt_embeds", "data": "AAAA"}),
         user_says({"image_embeds": "AAAA"}),
+        user_says({"video_embeds": None, "uuid": ""}),
         [{"role": "assistant", "reasoning_content": {"type": "prompt_embeds", "data": "AAAA"}}],
     ],
 )
 def test_embeddings_inside_messages_are_refused(messages):
     assert refusal_of(messages=messages).outcome is Outcome.FIELD_NOT_ALLOWED
+
+
+def test_a_refusal_says_where_the_url_stands():
+    item = {"type": "agent_message", "content": [RESPONSES_IMAGE]}
+    assert refusal_of(Api.RESPONSES, input=[item]).param == "input[0].content[0].image_url"
+
+
+SCHEMA = {
+    "type": "object",
+    "properties": {"image_url": {"type": "string"}},
+    "examples": [image(URL)],
+}
+USE = {"type": "tool_use", "input": {**image(URL), "uuid": "1"}}
+CALL = {"id": "1", "function": {"name": "f", "arguments": json.dumps(image(URL))}}
+
+
+@pytest.mark.parametrize(
+    ("api", "fields"),
+    [
+        (Api.CHAT, {"tools": [{"function": {"name": "f", "parameters": SCHEMA}}]}),
+        (Api.CHAT, {"response_format": {"json_schema": {"schema": SCHEMA}}}),
+        (Api.CHAT, {"metadata": {"last": image(URL)}, "trace": {"image_url": URL, "uuid": "1"}}),
+        (Api.CHAT, {"messages": [{"role": "assistant", "content": None, "tool_calls": [CALL]}]}),
+        (Api.CHAT, {"messages": user_says({"type": "text", "text": json.dumps(image(URL))})}),
+        (Api.CHAT, {"messages": user_says({"type": "text", "text": "a", "image_embeds": None})}),
+        (Api.CHAT, {"messages": [{**HELLO[0], "uuid": "1", "author": {"image_url": URL}}]}),
+        (Api.CHAT, {"documents": [{"type": "product", "image_url": URL, "uuid": "1"}]}),
+        (Api.CHAT, {"chat_template_kwargs": {"logo": image(URL)}}),
+        (Api.RESPONSES, {"text": {"format": {"type": "json_schema", "schema": SCHEMA}}}),
+        (Api.RESPONSES, {"input": [{"type": "tool_search_call", "arguments": image(URL)}]}),
+        (Api.MESSAGES, {"tools": [{"name": "f", "input_schema": SCHEMA}]}),
+        (
+            Api.MESSAGES,
+            {"messages": [{"role": "assistant", "content": [USE]}]},
+        ),
+    ],
+)
+def test_what_only_mentions_media_passes_unchanged(api, fields):
+    assert forwarded(demand_of(api, namespace="a", **fields)).items() >= fields.items()
+
+
+FOLDER = FieldPolicy(allowed_media_paths=frozenset({"/data", "/my films"}))
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "file:///data/1.png",
+        "FILE:/data/a/b.png",
+        "file:///data/a/../1.png?../../..#/../..",
+        "file:///%64ata/%252e%252e/1.png",
+        "file:///my%20films/1.png",
+    ],
+)
+def test_a_file_under_an_allowed_folder_passes(url):
+    messages = user_says(image(url))
+    assert forwarded(demand_of(policy=FOLDER, messages=messages))["messages"] == messages
+    assert "allowed_media_paths" in refusal_of(messages=messages).message
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "file:///data",
+        "file:///data/",
+        "file:///database/1.png",
+        "file:///data/../other/1.png",
+        "file:///data/%2e%2E/other/1.png",
+        "file:///data/..%2fother/1.png",
+        "file:///data/.\t./other/1.png",
+        "file:///data/..\\other/1.png",
+        "file:///data/1.png%00",
+        "file:///other/1.png?/../../data/1.png",
+        "file:///other/1.png#/../../data/1.png",
+        "file://data/1.png",
+        "file://localhost/data/1.png",
+        "file:data/1.png",
+    ],
+)
+def test_any_other_file_is_refused(url):
+    refusal = refusal_of(policy=FOLDER, messages=user_says(image(url)))
+    assert refusal.outcome is Outcome.FIELD_NOT_ALLOWED
+    assert "allowed_media_paths" in refusal.message

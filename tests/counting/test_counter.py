@@ -7,11 +7,10 @@ import pytest
 
 from kvgate.api import Api
 from kvgate.counting import lane, startup
-from kvgate.counting.estimate import MEDIA_TOKENS
 from kvgate.counting.template import ChatTemplate
 from kvgate.counting.trust import FIRST_PROBATION
 from kvgate.outcome import Outcome, Refusal
-from tests.api.helpers import HELLO, demand_of, image, user_says
+from tests.api.helpers import HELLO, demand_of, user_says
 from tests.counting.tiny import TEMPLATES
 
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
@@ -95,23 +94,6 @@ async def test_an_empty_prompt_is_refused(start):
     counter = await start()
     with pytest.raises(Refusal, match="must not be empty"):
         await counter.count(demand_of(Api.COMPLETIONS, prompt=["a", ""], add_special_tokens=False))
-
-
-async def test_images_are_estimated_and_only_equal_ones_are_shared(start):
-    counter = await start()
-    question = {"type": "text", "text": "what is this " * 50}
-
-    async def count(*parts):
-        return await counter.count(demand_of(messages=user_says(question, *parts)))
-
-    cat, dog = await count(image("data:,cat")), await count(image("data:,dog"))
-    assert (cat.exact, cat.least_tokens, cat.is_unpriced) == (False, 0, True)
-    assert 0 <= cat.num_tokens - (await count()).num_tokens - MEDIA_TOKENS < 32
-    assert num_shared_tokens(cat, dog) < 16
-    assert cat.prompts == (await count(image("data:,cat"))).prompts
-    assert counter.verify(demand_of(), cat, 77)
-    assert counter.local
-    assert (await count(*[image("data:,cat")] * 500)).num_tokens == 3999
 
 
 async def test_a_template_that_raises_is_a_400_only_while_it_is_trusted(start):

@@ -5,6 +5,7 @@ from kvgate.api.demand import Chat, Demand, Prompt, Trait
 from kvgate.api.errors import error_body, error_event, error_message
 from kvgate.api.fields import Json
 from kvgate.api.forward import slice_body, upstream_body
+from kvgate.api.media import make_ids_private
 from kvgate.api.parse import parse_request
 from kvgate.api.policy import FieldPolicy
 from kvgate.api.routes import API_OF_PATH, Api
@@ -32,6 +33,7 @@ __all__ = [
     "error_body",
     "error_event",
     "error_message",
+    "make_ids_private",
     "parse_request",
     "slice_body",
     "upstream_body",

@@ -5,13 +5,10 @@ The client's objects are shared with the body that is forwarded: copy one before
 
 from typing import Any
 
-import xxhash
-
 from kvgate.api.codec import dump_body
 from kvgate.api.demand import Chat, Trait
 from kvgate.api.fields import (
     Json,
-    as_object,
     invalid,
     must_be,
     objects,
@@ -19,7 +16,8 @@ from kvgate.api.fields import (
     required,
     take_bool,
 )
-from kvgate.api.policy import EMBEDS_SUFFIX, FieldPolicy
+from kvgate.api.medium import STAND_IN, UNKNOWN_KIND, medium_of
+from kvgate.api.policy import FieldPolicy
 
 # Each type of text part, and the key that holds its text.
 TEXT_KEYS = {
@@ -30,7 +28,6 @@ TEXT_KEYS = {
     "thinking": "thinking",
     "tool_reference": "name",
 }
-_URL_KEYS = ("image_url", "audio_url", "video_url", "file_url")
 
 
 def read_chat(
@@ -45,7 +42,7 @@ def read_chat(
         role = message.get("role")
         if len(message) != 2 or type(role) is not str or type(message.get("content")) is not str:
             where = f"{made_from}[]" if made_from else f"messages[{index}]"
-            message = _read_message(chat, message, where, policy)
+            message = _read_message(chat, message, where)
         if role == "developer":
             chat.traits.add(Trait.DEVELOPER)
         chat.messages.append(message)
@@ -55,14 +52,14 @@ def read_chat(
     return chat
 
 
-def _read_message(chat: Chat, message: Json, where: str, policy: FieldPolicy) -> Json:
+def _read_message(chat: Chat, message: Json, where: str) -> Json:
     message = dict(message)
     if required(message, "role", str, where) == "tool":
         chat.traits.add(Trait.TOOL_CALLS)
     content = message.get("content")
     if isinstance(content, list):
         chat.traits.add(Trait.PARTS)
-        message["content"] = _read_parts(chat, content, f"{where}.content", policy)
+        message["content"] = [_read_part(chat, part) for part in content]
     elif isinstance(content, dict):  # vLLM takes its keys for the parts
         chat.traits.add(Trait.PARTS)
         message["content"], chat.approximate = list(content), True
@@ -80,25 +77,17 @@ def _read_message(chat: Chat, message: Json, where: str, policy: FieldPolicy) ->
     if reasoning is not None:
         chat.traits.add(Trait.REASONING)
         if isinstance(reasoning, dict):
-            reasoning = _fingerprint(chat, reasoning, f"{where}.reasoning", policy)
+            reasoning = _stand_in(chat, reasoning)
         elif not isinstance(reasoning, str):  # what vLLM makes of it is up to the template
-            parts = reasoning if isinstance(reasoning, list) else []
-            _read_parts(chat, [each for each in parts if isinstance(each, dict)], where, policy)
             reasoning, chat.approximate = dump_body(reasoning).decode(), True
         message["reasoning"] = reasoning
     return message
 
 
-def _read_parts(chat: Chat, parts: list[Any], where: str, policy: FieldPolicy) -> list[Any]:
-    media, texts = [], []
-    for index, part in enumerate(parts):
-        if isinstance(part, str) or _is_text(part):
-            texts.append(part)
-        else:
-            text = _fingerprint(chat, part, f"{where}[{index}]", policy)
-            media.append({"type": "text", "text": text})
-    # vLLM may move media to the front of its message, so no text of it counts as shared before.
-    return media + texts
+def _read_part(chat: Chat, part: Any) -> Any:
+    if isinstance(part, str) or _is_text(part):
+        return part
+    return {"type": "text", "text": _stand_in(chat, part)}
 
 
 def _is_text(part: Any) -> bool:
@@ -111,22 +100,10 @@ def _is_text(part: Any) -> bool:
     return isinstance(part.get(TEXT_KEYS[kind]), str | None)
 
 
-def _fingerprint(chat: Chat, part: Any, where: str, policy: FieldPolicy) -> str:
-    """Check a part that is not text, and give a stand-in that differs when the part does."""
-    fields = as_object(part)
-    for name in (str(fields.get("type")), *fields):
-        if name.endswith(EMBEDS_SUFFIX):
-            policy.check_field(name)
-    for key in _URL_KEYS:
-        source = fields.get(key)
-        url = source.get("url") if isinstance(source, dict) else source
-        if isinstance(url, str):
-            policy.check_media_url(url, f"{where}.{key}")
-        elif url is not None:
-            raise must_be("a URL", f"{where}.{key}")
-    chat.num_media += 1
-    chat.approximate = True
-    return xxhash.xxh3_64_hexdigest(dump_body(part))
+def _stand_in(chat: Chat, part: Any) -> str:
+    chat.media.append(medium := medium_of(part))
+    chat.approximate |= medium.kind == UNKNOWN_KIND
+    return STAND_IN
 
 
 def _read_tools(chat: Chat, request: Json) -> None:

@@ -25,12 +25,14 @@ MAX_ITEMS = {
 }
 
 Piece = bytes | memoryview
+Place = tuple[str | int, ...]  # the keys and indexes that lead to a value
 
 _TOO_DEEP = f"The request body is nested more than {MAX_DEPTH} levels deep."
 _LONG_LIST = 64
 _SCAN_BYTES = 1 << 20
 _UNCOPIED_BYTES = 64 << 10
 _FIELDS = msgspec.json.Decoder(dict[str, Raw])
+_ITEMS = msgspec.json.Decoder(list[Raw])
 _VALUE = msgspec.json.Decoder(float_hook=float)  # so that 1e999 is infinite, as it is for vLLM
 
 dump_body = msgspec.json.encode
@@ -62,7 +64,18 @@ class Body(dict[str, Any]):
     def get(self, name: str, default: Any = None) -> Any:
         return self[name] if name in self else default  # noqa: SIM401
 
+    def is_decoded(self, name: str) -> bool:
+        return name in self._decoded
+
     def forget_decoded(self) -> None:
+        self._decoded.clear()
+
+    def replace(self, changes: dict[Place, Any]) -> None:
+        """Replace values inside fields. Every other value keeps its text."""
+        changed = _with_changes(dict(self.items()), changes)
+        for name, value in changed.items():
+            # All are copied, so that the old text of the body can be freed.
+            self[name] = Raw(dump_body(value))
         self._decoded.clear()
 
     def pieces(self) -> list[Piece]:
@@ -86,6 +99,20 @@ def load_body(raw: bytes) -> Body:
     if len(fields) > MAX_FIELDS:
         raise invalid(f"The request body has more than {MAX_FIELDS} fields.")
     return Body(fields)
+
+
+def _with_changes(value: Any, changes: dict[Place, Any]) -> Any:
+    """Opens only the objects and arrays that lead to a change."""
+    if () in changes:
+        return changes[()]
+    inner: dict[str | int, dict[Place, Any]] = {}
+    for place, new in changes.items():
+        inner.setdefault(place[0], {})[place[1:]] = new
+    if type(value) is Raw:
+        value = (_ITEMS if type(next(iter(inner))) is int else _FIELDS).decode(value)
+    for step, below in inner.items():
+        value[step] = _with_changes(value[step], below)
+    return value
 
 
 def _is_large(value: Any) -> bool:

@@ -5,6 +5,7 @@ from enum import StrEnum
 
 from kvgate.api.codec import Body
 from kvgate.api.fields import Json
+from kvgate.api.medium import Medium
 from kvgate.api.routes import Api
 
 
@@ -35,11 +36,11 @@ class Trait(StrEnum):
 class Chat:
     """A prompt that goes through the chat template, as a Chat Completions request has it."""
 
-    messages: list[Json]  # each image or sound is replaced by a text part that fingerprints it
+    messages: list[Json]  # each image or sound is replaced by a text part that stands in for it
     options: Json  # the top-level fields that reach the template, `tools` among them
     traits: set[Trait]
-    num_media: int = 0
-    approximate: bool = False  # it holds something that we cannot render as vLLM will
+    media: list[Medium] = field(default_factory=list)  # in the order of their stand-ins
+    approximate: bool = False  # apart from media, we cannot render it as vLLM will
     # The Messages API leaves these two to what the template can do.
     may_merge_system: bool = False
     thinking_disabled: bool = False
@@ -66,8 +67,10 @@ class Demand:
     hides_tokens: bool = False  # its stream can be silent while the engine works
 
     prompts: list[Prompt] = field(default_factory=list)
+    media: dict[int, list[Medium]] = field(default_factory=dict)  # by the index of their prompt
+    media_namespace: str | None = None  # whose the ids of those media are
     traits: frozenset[Trait] = frozenset()
-    approximate: bool = False  # no count of `prompts` can be exact
+    approximate: bool = False  # even without media, no count of `prompts` could be exact
     add_special_tokens: bool = False
     truncate_tokens: int | None = None  # -1: to what the window holds
     truncation_keeps_end: bool = True

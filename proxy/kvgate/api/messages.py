@@ -5,7 +5,7 @@ from typing import Any
 from kvgate.api.chat import read_chat
 from kvgate.api.codec import dump_body
 from kvgate.api.demand import Chat, Trait
-from kvgate.api.fields import Json, as_object, must_be, objects, optional, required
+from kvgate.api.fields import Json, must_be, objects, optional, required
 from kvgate.api.policy import FieldPolicy
 
 # Claude Code opens its system prompt with this and a value that changes on every request.
@@ -88,8 +88,7 @@ def _convert_turn(role: str, blocks: list[Json], where: str) -> list[Json]:
             case "tool_result":
                 parts.append({"type": "text", "text": f"Tool result: {block.get('content') or ''}"})
             case kind if kind not in _KNOWN_BLOCKS:
-                url = as_object(block.get("source")).get("url")
-                parts.append({"type": "file", "file_url": url, "file": block})
+                parts.append({"type": "file", "file": block})
     if thoughts:
         message["reasoning"] = "".join(thoughts)
     if parts:

@@ -5,9 +5,11 @@ from contextlib import contextmanager
 
 from kvgate.api import prompts
 from kvgate.api.chat import read_chat
-from kvgate.api.codec import load_body
+from kvgate.api.codec import dump_body, load_body
 from kvgate.api.demand import Chat, Demand, Trait
 from kvgate.api.fields import as_object, invalid, must_be, optional, required, take_bool, take_int
+from kvgate.api.media import guard_media
+from kvgate.api.medium import measure
 from kvgate.api.messages import read_messages
 from kvgate.api.policy import FieldPolicy
 from kvgate.api.responses import read_responses
@@ -27,13 +29,19 @@ _RARE_OUTPUT_FIELDS = (
 )
 
 
-def parse_request(api: Api, raw: bytes, policy: FieldPolicy) -> Demand:
+def parse_request(
+    api: Api, raw: bytes, policy: FieldPolicy, media_namespace: str | None = None
+) -> Demand:
+    """The ids of its media are made private to `media_namespace`, if there is one."""
     body = load_body(raw)
     demand = Demand(api, body, len(raw), model=optional(body, "model", str) or None)
     demand.approximate = policy.check_body(body)
     _READERS[api](demand, policy)
     if api.uses_engine:
         _read_engine_fields(demand, policy)
+    guard_media(body, policy, media_namespace)
+    if demand.media:
+        _measure_media(demand, media_namespace)
     body.forget_decoded()
     return demand
 
@@ -55,6 +63,13 @@ def _read_engine_fields(demand: Demand, policy: FieldPolicy) -> None:
             "n" if demand.n > 1 else None,
         )
     _gather_traits(demand)
+
+
+def _measure_media(demand: Demand, namespace: str | None) -> None:
+    options = [demand.body.get(name) for name in ("mm_processor_kwargs", "media_io_kwargs")]
+    media = [medium for each in demand.media.values() for medium in each]
+    measure(media, dump_body(options) if any(options) else b"")
+    demand.media_namespace = namespace
 
 
 def _read_user(demand: Demand) -> str | None:
@@ -209,6 +224,7 @@ def _gather_traits(demand: Demand) -> None:
     if isinstance(first, Chat):
         chats = [prompt for prompt in demand.prompts if isinstance(prompt, Chat)]
         demand.approximate |= any(chat.approximate for chat in chats)
+        demand.media = {index: chat.media for index, chat in enumerate(chats) if chat.media}
         traits = {trait for chat in chats for trait in chat.traits}
     else:
         traits = {Trait.TEXT if isinstance(first, str) else Trait.TOKEN_IDS}

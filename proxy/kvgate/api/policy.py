@@ -1,7 +1,9 @@
 """Fields that defeat a count or reach past the tenant's own request."""
 
+import posixpath
 import re
 from dataclasses import dataclass
+from urllib.parse import unquote
 
 from kvgate.api.fields import Json
 from kvgate.outcome import Outcome, Refusal
@@ -38,12 +40,16 @@ _STEERING_KWARGS = frozenset(
 
 # Stricter than any URL parser, so that vLLM's cannot find another host in what passes.
 _PLAIN_HOST = re.compile(r"https?://([a-z0-9._-]+)(?::[0-9]+)?(?:[/?#]|\Z)", re.I | re.A)
+# vLLM reads a host as the start of a relative path, so there may be none. Parsers disagree about
+# backslashes, control characters and a second leading slash.
+_PLAIN_PATH = re.compile(r"file:(?://)?(/(?!/)[^?#\\\x00-\x1f]{0,12288})(?:[?#]|\Z)", re.I | re.A)
 
 
 @dataclass(frozen=True, slots=True)
 class FieldPolicy:
     allowed_fields: frozenset[str] = frozenset()
     allowed_media_domains: frozenset[str] = frozenset()
+    allowed_media_paths: frozenset[str] = frozenset()
     max_sequences: int = 1024
 
     def check_body(self, body: Json) -> bool:
@@ -78,13 +84,31 @@ class FieldPolicy:
             raise Refusal(Outcome.FIELD_NOT_ALLOWED, f"{message} in allowed_fields.", param=param)
 
     def check_media_url(self, url: str, param: str) -> None:
-        if url[:5].lower() == "data:":
+        scheme = url[:5].lower()
+        if scheme == "data:":
             return
-        match = _PLAIN_HOST.match(url)
-        if not match or match[1].lower() not in map(str.lower, self.allowed_media_domains):
-            raise Refusal(
-                Outcome.FIELD_NOT_ALLOWED,
-                f"`{param}` holds a URL that the server would have to fetch. Send the media as a "
-                "data: URL, or ask the operator to list its host in allowed_media_domains.",
-                param=param,
+        if scheme == "file:":
+            if self._allows_file(url):
+                return
+            message = (
+                f"`{param}` names a file that is not under a folder in allowed_media_paths. Write "
+                "it as file:///folder/name, send the media as a data: URL, or ask the operator to "
+                "list the folder."
             )
+        else:
+            match = _PLAIN_HOST.match(url)
+            if match and match[1].lower() in map(str.lower, self.allowed_media_domains):
+                return
+            message = (
+                f"`{param}` holds a URL that the server would have to fetch. Send the media as a "
+                "data: URL, or ask the operator to list its host in allowed_media_domains."
+            )
+        raise Refusal(Outcome.FIELD_NOT_ALLOWED, message, param=param)
+
+    def _allows_file(self, url: str) -> bool:
+        """Like vLLM, this undoes percent escapes once, and only then follows dot segments."""
+        if not (match := _PLAIN_PATH.match(url)):
+            return False
+        path = posixpath.normpath(unquote(match[1]))
+        folders = (folder.rstrip("/") + "/" for folder in self.allowed_media_paths)
+        return "\0" not in path and path.startswith(tuple(folders))

@@ -5,10 +5,11 @@ from typing import Any
 
 import msgspec
 
-from kvgate.api.chat import read_chat
+from kvgate.api.chat import TEXT_KEYS, read_chat
 from kvgate.api.codec import dump_body
 from kvgate.api.demand import Demand, Prompt
 from kvgate.api.fields import Json, invalid, must_be, objects, optional, take_bool, take_int
+from kvgate.api.medium import Medium, check_num_media
 from kvgate.api.policy import FieldPolicy
 
 PROMPT_SHAPES = "a string, an array of token ids, or an array of either"
@@ -92,12 +93,15 @@ def read_inputs(demand: Demand, policy: FieldPolicy) -> None:
 
 def read_cohere_embed(demand: Demand, policy: FieldPolicy) -> None:
     body = demand.body
-    images = [
-        {"content": [{"type": "image_url", "image_url": url}]}
-        for url in optional(body, "images", list) or ()
-    ]
+    images = []
+    for url in optional(body, "images", list) or ():
+        if not isinstance(url, str):
+            raise must_be("an array of URLs", "images")
+        policy.check_media_url(url, "images")  # with no part around it, it looks like any text
+        images.append({"content": [{"type": "image_url", "image_url": url}]})
     given = [*(optional(body, "texts", list) or ()), *objects(body.get("inputs"), "inputs")]
-    demand.prompts = [*_texts([*given, *images], "texts", policy)]
+    for text, media in _texts([*given, *images], "texts", policy):
+        _add_prompt(demand, text, media)
     demand.approximate, demand.truncate_tokens = True, -1  # the model may add a prefix
 
 
@@ -117,23 +121,37 @@ def _read_pairs(demand: Demand, first: str, second: str, policy: FieldPolicy) ->
     queries = _texts(demand.body.get(first), first, policy)
     documents = _texts(demand.body.get(second), second, policy)
     if len(queries) == 1:
-        queries = [queries[0][: _MAX_REPEATED_CHARS // len(documents)]] * len(documents)
+        text, media = queries[0]
+        check_num_media(len(media) * len(documents))
+        queries = [(text[: _MAX_REPEATED_CHARS // len(documents)], media)] * len(documents)
     if len(queries) != len(documents):
         raise must_be(f"one text, or as many as `{second}` has", first)
-    demand.prompts += [f"{query} {text}" for query, text in zip(queries, documents, strict=True)]
+    for (asked, asked_media), (text, media) in zip(queries, documents, strict=True):
+        _add_prompt(demand, f"{asked} {text}", asked_media + media)
     demand.approximate = demand.add_special_tokens = True
     read_truncation(demand, default_side="right")
 
 
-def _texts(given: Any, param: str, policy: FieldPolicy) -> list[str]:
-    """Each is a string, or content parts whose media are checked as a chat's are."""
-    texts = []
+def _add_prompt(demand: Demand, text: str, media: list[Medium]) -> None:
+    if media:
+        demand.media[len(demand.prompts)] = media
+    demand.prompts.append(text)
+
+
+def _texts(given: Any, param: str, policy: FieldPolicy) -> list[tuple[str, list[Medium]]]:
+    """Each is a string, or content parts that may hold media."""
+    texts: list[tuple[str, list[Medium]]] = []
     for item in given if isinstance(given, list) and given else [given]:
         if isinstance(item, dict) and isinstance(item.get("content"), list):
             message = {"role": "user", "content": item["content"]}
             chat = read_chat({"messages": [message]}, policy, made_from=param)
-            item = dump_body(chat.messages[0]["content"]).decode()
-        if not isinstance(item, str):
+            texts.append(("\n".join(map(_text_of, chat.messages[0]["content"])), chat.media))
+        elif isinstance(item, str):
+            texts.append((item, []))
+        else:
             raise must_be("a string, an object with `content`, or an array of them", param)
-        texts.append(item)
     return texts
+
+
+def _text_of(part: Json | str) -> str:
+    return part if isinstance(part, str) else part.get(TEXT_KEYS[part["type"]]) or ""

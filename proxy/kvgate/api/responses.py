@@ -1,6 +1,7 @@
 """Turns a Responses request into the chat that vLLM makes of it."""
 
 import json
+from itertools import groupby
 from typing import Any
 
 from kvgate.api.chat import read_chat
@@ -11,6 +12,8 @@ from kvgate.api.policy import FieldPolicy
 
 _CALLS = ("function_call", "custom_tool_call")
 _RESULTS = ("function_call_output", "custom_tool_call_output")
+_AGENT_TEXT_TYPES = ("input_text", "encrypted_content")
+_SHOWN_TOOLS = ("function", "custom")  # the model is not told of hosted tools
 # vLLM describes these to the model in words of its own, which change from release to release.
 _REWORDED_TOOLS = ("custom", "tool_search")
 
@@ -23,18 +26,20 @@ def read_responses(body: Json, policy: FieldPolicy) -> Chat:
     messages: list[Json] = []
     if instructions := optional(body, "instructions", str):
         messages.append({"role": "system", "content": instructions})
-    understood = [
-        _add_item(messages, item, f"input[{index}]")
-        for index, item in enumerate(objects(items, "input"))
-    ]
+    tools, understood = objects(body.get("tools"), "tools"), True
+    for index, item in enumerate(objects(items, "input")):
+        if item.get("type") == "additional_tools":  # vLLM merges these with the others by name
+            tools, understood = [*tools, *objects(item.get("tools"), "input[].tools")], False
+        else:
+            understood &= _add_item(messages, item, f"input[{index}]")
     if not messages:
         raise must_be("a string or an array of at least one item", "input")
 
-    tools = objects(body.get("tools"), "tools")
+    tools = [member for tool in tools for member in _members(tool)]
     continues = bool(items) and _is_unfinished(items[-1])
     request = {
         "messages": messages,
-        "tools": [{"function": function} for tool in tools for function in _functions(tool)],
+        "tools": [{"function": tool} for tool in tools if tool.get("type") in _SHOWN_TOOLS],
         "tool_choice": body.get("tool_choice"),
         "chat_template_kwargs": body.get("chat_template_kwargs"),
         "reasoning_effort": (optional(body, "reasoning", dict) or {}).get("effort"),
@@ -44,7 +49,7 @@ def read_responses(body: Json, policy: FieldPolicy) -> Chat:
     chat = read_chat(request, policy, made_from="input")
     chat.traits.add(Trait.RESPONSES)
     chat.approximate |= (
-        not all(understood)
+        not understood
         or any(tool.get("type") in _REWORDED_TOOLS for tool in tools)
         or bool(body.get("previous_input_messages"))
     )
@@ -68,6 +73,8 @@ def _add_item(messages: list[Json], item: Json, where: str) -> bool:
     elif kind == "reasoning":
         text = _first_text(item.get("content") or item.get("summary"), where)
         _assistant_turn(messages, lacking="reasoning")["reasoning"] = text
+    elif kind == "agent_message":
+        messages.append({"role": "user", "content": _agent_parts(item, where)})
     elif item.get("role") == "assistant":
         text = _first_text(item.get("content"), where)
         _assistant_turn(messages, lacking="content")["content"] = text
@@ -89,6 +96,22 @@ def _assistant_turn(messages: list[Json], lacking: str | None) -> Json:
     return messages[-1]
 
 
+def _agent_parts(item: Json, where: str) -> list[Json]:
+    """vLLM joins the texts that follow one another, and takes encrypted content for text."""
+    parts: list[Json] = []
+    given = objects(item.get("content"), f"{where}.content")
+    for is_text, run in groupby(given, lambda part: part.get("type") in _AGENT_TEXT_TYPES):
+        if is_text:
+            texts = (
+                required(part, part["type"].removeprefix("input_"), str, f"{where}.content[]")
+                for part in run
+            )
+            parts.append({"type": "input_text", "text": "".join(texts)})
+        else:
+            parts += run
+    return parts
+
+
 def _first_text(content: Any, where: str) -> str:
     if isinstance(content, str):
         return content
@@ -99,24 +122,22 @@ def _first_text(content: Any, where: str) -> str:
 def _convert_call(item: Json, where: str) -> Json:
     name = required(item, "name", str, where)
     if item["type"] == "custom_tool_call":
-        arguments = json.dumps({"input": optional(item, "input", str, where) or ""})
+        text = optional(item, "input", str, where) or ""
+        arguments = json.dumps({"input": text}, ensure_ascii=False)
     else:
         arguments = required(item, "arguments", str, where)
-        if namespace := optional(item, "namespace", str, where):
-            name = f"{namespace}__{name}"
+    if namespace := optional(item, "namespace", str, where):
+        name = f"{namespace}__{name}"
     function = {"name": name, "arguments": arguments}
     return {"id": item.get("call_id"), "function": function, "type": "function"}
 
 
-def _functions(tool: Json) -> list[Json]:
-    """The functions that a tool shows to the model. Hosted tools show none."""
-    if tool.get("type") in ("function", "custom"):
-        return [tool]
+def _members(tool: Json) -> list[Json]:
+    """The tools of a namespace, under the names that the model sees. Any other tool is itself."""
     if tool.get("type") != "namespace":
-        return []
+        return [tool]
     namespace = required(tool, "name", str, "tools[]")
     return [
         {**member, "name": f"{namespace}__{required(member, 'name', str, 'tools[].tools[]')}"}
         for member in objects(tool.get("tools"), "tools[].tools")
-        if member.get("type") == "function"
     ]

@@ -5,14 +5,18 @@ import contextlib
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import islice
 from typing import cast
 
 from kvgate.admission.messages import TOKEN_BYTES
-from kvgate.api import Chat, Demand, Prompt, Trait
+from kvgate.api import Chat, Demand, Trait
+from kvgate.api.medium import Medium
 from kvgate.counting.encoder import QUICK_CHARS, TooLong
-from kvgate.counting.estimate import MEDIA_TOKENS, estimate, padded
+from kvgate.counting.estimate import estimate, padded
 from kvgate.counting.lane import BUSY, Lane
 from kvgate.counting.local import LocalTokenizer
+from kvgate.counting.media_places import Places, probe
+from kvgate.counting.media_prices import MediaPrices
 from kvgate.counting.remote import TIMEOUT_SECONDS, RemoteTokenizer
 from kvgate.counting.size import longest_of_oversized
 from kvgate.counting.template import TemplateRejection
@@ -35,6 +39,9 @@ _MAX_REMOTE_PROMPTS = 256  # each takes a call
 _MIN_STOP_TOKENS = 1 << 16
 # Filling for media and padding costs us memory and the client none. This bounds it in one request.
 _MAX_FILLED_TOKENS = 4 << 20
+# What is left of a stand-in, with the separators around it, is at most this long.
+_STAND_IN_TOKENS = 16
+_TEXT_ESTIMATE_ERROR = 0.25
 
 
 @dataclass(slots=True)
@@ -48,11 +55,15 @@ class Counted:
     # It holds a medium of a kind and size whose cost vLLM has not shown yet, so the truth could be
     # many times our figure.
     is_unpriced: bool = False
+    # Where there are media: the tokens of the rest, and how many of those are surely there.
+    text_tokens: int | None = None
+    is_text_exact: bool = False
+    sure_text_tokens: int = 0
 
     @property
     def least_tokens(self) -> int:
         """The prompt tokens that are certain. vLLM's count is never below this."""
-        return self.num_tokens if self.exact else 0
+        return self.num_tokens if self.exact else self.sure_text_tokens
 
     @property
     def num_tokens(self) -> int:
@@ -75,6 +86,8 @@ class Counter:
         self._local = local
         self._local_trust = trust
         self._remote_trust = Trust()
+        self._media_prices = MediaPrices()
+        self._media_places: Places | None = None
         self._small_lane = Lane(_NUM_SMALL_AT_ONCE)
         self._large_lane = Lane(num_remote_calls=1)
         has_chat = local is None or local.template is not None
@@ -101,6 +114,29 @@ class Counter:
 
     def count_at_once(self, demand: Demand) -> Counted | None:
         """None if it would take long."""
+        if not demand.media:
+            return self._count_text_at_once(demand)
+        if (places := self._media_places) is None:
+            return None
+        places.arrange(demand)
+        text = self._count_text_at_once(demand)
+        return text and self._with_media(demand, text, places)
+
+    async def count(self, demand: Demand, caller: Caller | None = None) -> Counted:
+        return self.count_at_once(demand) or await self.count_in_turn(demand, caller or Caller())
+
+    async def count_in_turn(self, demand: Demand, caller: Caller) -> Counted:
+        if not demand.media:
+            return await self._count_text(demand, caller)
+        if self._media_places is None:
+            probed = await self._count_text(probe(), caller)
+            if probed.local_tokens or probed.remote_tokens:
+                self._media_places = Places.of(probed.prompts)
+        places = self._media_places or Places()
+        places.arrange(demand)
+        return self._with_media(demand, await self._count_text(demand, caller), places)
+
+    def _count_text_at_once(self, demand: Demand) -> Counted | None:
         if not demand.prompts:
             return Counted([], exact=True)
         trusted = self._local_trust.believes(demand.traits)
@@ -114,10 +150,7 @@ class Counter:
                 return self._result(demand, ids, exact=True, local=ids)
         return None
 
-    async def count(self, demand: Demand, caller: Caller | None = None) -> Counted:
-        return self.count_at_once(demand) or await self.count_in_turn(demand, caller or Caller())
-
-    async def count_in_turn(self, demand: Demand, caller: Caller) -> Counted:
+    async def _count_text(self, demand: Demand, caller: Caller) -> Counted:
         lane = self._large_lane if demand.num_bytes > LARGE_BYTES else self._small_lane
         trusted = self._local_trust.believes(demand.traits)
         local = await lane.run(lambda: self._try_locally(demand, trusted), caller)
@@ -142,6 +175,8 @@ class Counter:
 
     def verify(self, demand: Demand, counted: Counted, usage_prompt_tokens: int) -> bool:
         """Learn from vLLM's own count. False if it shows that an exact count of ours was wrong."""
+        if counted.text_tokens is not None:
+            self._learn_prices(demand, counted, counted.text_tokens, usage_prompt_tokens)
         for trust, name, ours in (
             (self._local_trust, "the local count", counted.local_tokens),
             (self._remote_trust, "/tokenize", counted.remote_tokens),
@@ -171,6 +206,7 @@ class Counter:
     def _try_locally(self, demand: Demand, trusted: bool) -> Counted | list[bytes] | None:
         """Gives a `Counted` if there is no more to be learned by asking vLLM."""
         longest = longest_of_oversized(demand)
+        is_sure = trusted and not demand.approximate and not demand.media
         try:
             if longest is not None:
                 if self._local is not None and trusted:
@@ -179,11 +215,11 @@ class Counter:
             elif self._local_trust.may_recover(demand.traits):
                 return self._encode_locally(demand, quickly=False)
         except TooLong as found:
-            if trusted and not demand.approximate and demand.truncate_tokens is None:
+            if is_sure and demand.truncate_tokens is None:
                 return Counted([padded(b"", found.num_tokens)], exact=True, is_partial=True)
             return self._estimated(demand)
         except TemplateRejection as rejection:
-            if trusted and not demand.approximate:
+            if is_sure:
                 message = f"The model's chat template rejects the request: {str(rejection)[:300]}"
                 param = demand.api.wire.prompt_field
                 raise Refusal(Outcome.INVALID_REQUEST, message, param=param) from None
@@ -222,14 +258,45 @@ class Counter:
             return None
         return self._fit(demand, prompts)
 
+    def _with_media(self, demand: Demand, text: Counted, places: Places) -> Counted:
+        media = _media(demand)
+        prices = self._media_prices.quote(demand.media_namespace, media)
+        if not text.exact and not any(places.stand_in in ids for ids in text.prompts):
+            places = Places()
+        prompts, text_tokens, most_filled = [], 0, self._most_filled(demand)
+        quoted = (price.tokens for price in prices)
+        for index, ids in enumerate(text.prompts):
+            own = demand.media.get(index, [])
+            sizes = list(islice(quoted, len(own)))
+            if (total := sum(sizes)) > most_filled:
+                sizes = [size * most_filled // total for size in sizes]
+            ids, num_tokens = places.fill(ids, own, sizes) if own else (ids, _num_tokens([ids]))
+            prompts.append(ids)
+            text_tokens += num_tokens
+        counted = self._result(demand, self._fit(demand, prompts), exact=False)
+        counted.is_unpriced = not all(price.is_shown for price in prices)
+        counted.text_tokens = text_tokens
+        if text.exact:
+            sure = max(0, text_tokens - _STAND_IN_TOKENS * len(media))
+            counted.sure_text_tokens = min(sure, counted.num_tokens)
+        counted.is_text_exact = text.exact
+        return counted
+
+    def _learn_prices(self, demand: Demand, counted: Counted, text: int, charged: int) -> None:
+        # A prompt that was cut or padded to a length does not show what its media cost.
+        kept = demand.truncate_tokens
+        was_cut = kept is not None and charged >= len(counted.prompts) * (
+            self._room(demand) - 1 if kept < 0 else kept
+        )
+        if not was_cut and not demand.pads_to_window:
+            doubt = 0 if counted.is_text_exact else int(text * _TEXT_ESTIMATE_ERROR)
+            self._media_prices.learn(demand.media_namespace, _media(demand), charged - text, doubt)
+
+    def _most_filled(self, demand: Demand) -> int:
+        return min(self._window, _MAX_FILLED_TOKENS // len(demand.prompts))
+
     def _fit(self, demand: Demand, prompts: Iterable[bytes]) -> list[bytes]:
-        """Add what media takes, then truncate and pad as the request asks."""
-        most_filled = min(self._window, _MAX_FILLED_TOKENS // len(demand.prompts))
-        if demand.approximate:
-            prompts = [
-                padded(ids, len(ids) // TOKEN_BYTES + min(_media_tokens(prompt), most_filled))
-                for ids, prompt in zip(prompts, demand.prompts, strict=True)
-            ]
+        """Truncate and pad as the request asks."""
         if demand.truncate_tokens is not None:
             kept = self._room(demand) if demand.truncate_tokens < 0 else demand.truncate_tokens
             size = kept * TOKEN_BYTES
@@ -238,6 +305,7 @@ class Counter:
                 ids[max(0, len(ids) - size) :] if keeps_end else ids[:size] for ids in prompts
             ]
         if demand.pads_to_window:
+            most_filled = self._most_filled(demand)
             demand.approximate |= most_filled < self._window
             prompts = [padded(ids, most_filled) for ids in prompts]
         return list(prompts)
@@ -264,13 +332,13 @@ class Counter:
             param = demand.api.wire.prompt_field
             raise Refusal(Outcome.INVALID_REQUEST, "A prompt must not be empty.", param=param)
         local_tokens = None if local is None else _num_tokens(local)
-        remote_tokens = None if remote is None else _num_tokens(remote)
-        is_unpriced = any(map(_media_tokens, demand.prompts))
-        return Counted(prompts, exact, local_tokens, remote_tokens, is_unpriced=is_unpriced)
+        return Counted(
+            prompts, exact, local_tokens, None if remote is None else _num_tokens(remote)
+        )
 
 
-def _media_tokens(prompt: Prompt) -> int:
-    return prompt.num_media * MEDIA_TOKENS if isinstance(prompt, Chat) else 0
+def _media(demand: Demand) -> list[Medium]:
+    return [medium for media in demand.media.values() for medium in media]
 
 
 def _texts(demand: Demand) -> list[Chat | str]:

@@ -4,7 +4,7 @@ from kvgate.admission.messages import TOKEN_BYTES
 from kvgate.api import Chat
 from kvgate.api.codec import dump_body
 
-# Models spend from a few hundred to a few thousand tokens on an image.
+# The guess for a medium, until vLLM has charged for one of its kind.
 MEDIA_TOKENS = 1024
 
 _FILLER = b"\xff" * TOKEN_BYTES  # in no vocabulary, and in no UTF-8 text

@@ -15,6 +15,7 @@ class Config:
         self.fields = FieldPolicy(
             allowed_fields=frozenset(settings.allowed_fields),
             allowed_media_domains=frozenset(settings.allowed_media_domains),
+            allowed_media_paths=frozenset(settings.allowed_media_paths),
             max_sequences=settings.limits.max_sequences,
         )
         # vLLM stores a response in the replica that made it, and such requests must return there.

@@ -136,7 +136,8 @@ def _parse(exchange: Exchange, api: Api, raw: bytes) -> Demand:
             Outcome.INVALID_REQUEST,
             "Compressed request bodies are not accepted. Send JSON with no Content-Encoding.",
         )
-    demand = parse_request(api, raw, exchange.config.fields)
+    media_namespace = exchange.tenant.cache_salt if exchange.tenant else None
+    demand = parse_request(api, raw, exchange.config.fields, media_namespace)
     exchange.record.stream = demand.stream
     if demand.user and exchange.tenant and exchange.record.member is None:
         exchange.record.member = member_name(exchange.tenant, demand.user)
