@@ -115,3 +115,75 @@ def test_damaged_files_raise_nothing_but_settings_errors(load):
             load(text[:at] + rng.choice(pieces) + text[at + rng.choice([0, 1, 8, 1000]) :])
             num_loaded += 1
     assert 0 < num_loaded < 400
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "tenant_defaults.tokens_per_minute",
+        "tenant_defaults.max_output_tokens",
+        "tenant_defaults.member_defaults.max_concurrent",
+        "tenants.a.tokens_per_month",
+        "tenants.a.models",
+        "tenants.a.max_kv_share",
+        "tenants.a.members.ci.requests_per_minute",
+        "tenants",
+        "admin.api_keys",
+        "limits.max_connections",
+        "state_dir",
+    ],
+)
+def test_a_blank_does_not_lift_a_limit_or_a_guard(refusal, path):
+    keys = path.split(".")
+    text = "".join(f"{'  ' * depth}{key}:  # to do\n" for depth, key in enumerate(keys))
+    assert f"kvgate.yaml, line {len(keys)}: {path}: has no value" in refusal(text)
+
+
+def test_a_blank_is_found_through_a_merge(refusal):
+    text = "tenants:\n  a: {api_keys: ka, <<: {max_concurrent: }}\n"
+    assert "line 2: tenants.a.max_concurrent: has no value" in refusal(text)
+
+
+@pytest.mark.parametrize("null", ["null", "~", "NULL"])
+def test_null_lifts_a_limit(load, null):
+    text = "tenant_defaults: {max_concurrent: 2}\ntenants: {a: {api_keys: k, max_concurrent: %s}}"
+    assert load(text % null).resolved_tenants()["a"].max_concurrent is None
+
+
+def test_a_blank_that_lifts_nothing_is_its_default(load):
+    text = "tenant_defaults:\nallowed_origins:\nmodels:\nmode:\nlimits: {max_body_bytes: }"
+    assert load(text).model_dump() == load_settings(None).model_dump()
+
+
+@pytest.mark.parametrize("value", ["", " "])
+@pytest.mark.parametrize("name", ["TENANTS", "TENANTS__A", "TENANTS__A__MODELS", "TENANT_DEFAULTS"])
+def test_a_blank_variable_leaves_what_the_file_says(load, monkeypatch, caplog, name, value):
+    monkeypatch.setenv(f"KVGATE_{name}", value)
+    settings = load("tenant_defaults: {max_concurrent: 2}\ntenants: {a: {api_keys: k, models: m}}")
+    tenant = settings.resolved_tenants()["a"]
+    assert (tenant.max_concurrent, tenant.models) == (2, {"m"})
+    assert value or f"KVGATE_{name} is empty" in caplog.text
+
+
+def test_a_variable_fills_a_blank(load, monkeypatch):
+    monkeypatch.setenv("KVGATE_TENANT_DEFAULTS__TOKENS_PER_MINUTE", "5")
+    assert load("tenant_defaults:\n  tokens_per_minute:\n").tenant_defaults.tokens_per_minute == 5
+
+
+@pytest.mark.parametrize("quote", "'\"")
+@pytest.mark.parametrize("secret", ["a\xa0b", "a\tb", "\xa0a \t\tb\t"])
+@pytest.mark.parametrize("space", ["  ", "\t", "\xa0\xa0"])
+def test_a_quoted_secret_stays_as_written(load, quote, secret, space):
+    text = (
+        f"tenant_defaults:{space}# it's\n{space}cache_salt:{space}{quote}{secret}{quote}{space}\n"
+    )
+    assert load(text).tenant_defaults.cache_salt.get_secret_value() == secret
+
+
+def test_a_no_break_space_in_a_quoted_name_or_number_is_a_space(load):
+    settings = load(
+        "limits: {max_body_bytes: '1\xa0MiB'}\n"
+        "tenants: {'my\xa0team': {api_keys: k, tokens_per_minute: '100\xa0000'}}"
+    )
+    assert settings.tenants["my team"].tokens_per_minute == 100_000
+    assert settings.limits.max_body_bytes == 1 << 20

@@ -87,10 +87,10 @@ def _place(path: KeyPath) -> str:
     return f"under {dotted(path)}" if path else "at the top level"
 
 
-def _inner_section(annotation: Any) -> type[BaseModel] | None:
+def inner_section(annotation: Any) -> type[BaseModel] | None:
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         return annotation
-    return next(filter(None, map(_inner_section, get_args(annotation))), None)
+    return next(filter(None, map(inner_section, get_args(annotation))), None)
 
 
 def sections(
@@ -99,7 +99,7 @@ def sections(
     """Each section, by a path that leaves out names and indexes."""
     yield path, root
     for name, field in root.model_fields.items():
-        if section := _inner_section(field.annotation):
+        if section := inner_section(field.annotation):
             yield from sections(section, (*path, name))
 
 
@@ -107,7 +107,7 @@ def _section_at(path: KeyPath, root: type[BaseModel]) -> type[BaseModel]:
     if not path:
         return root
     annotation = root.model_fields[str(path[0])].annotation
-    section = _inner_section(annotation)
+    section = inner_section(annotation)
     assert section is not None
     has_entries = get_origin(annotation) in (dict, tuple)  # each under a name or an index
     return _section_at(path[1 + has_entries :], section)

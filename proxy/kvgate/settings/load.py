@@ -11,12 +11,13 @@ from pydantic_settings import BaseSettings, EnvSettingsSource
 
 from kvgate.settings.errors import KeyPath, SettingsError, closest, explain
 from kvgate.settings.model import Settings
-from kvgate.settings.source import Document, parse, read_file
+from kvgate.settings.source import BLANK, Document, parse, read_file
 
 logger = logging.getLogger(__name__)
 
 _PREFIX = "KVGATE_"
 _MAX_FAULTS = 20
+_GUARDING_KEYS = ("tenants", "tenant_defaults", "limits", "admin", "store", "state_dir")
 
 Tree = dict[str, Any]
 
@@ -46,12 +47,14 @@ def load_settings(path: Path | None, overrides: Tree | None = None) -> Settings:
 class _Environment(EnvSettingsSource):
     def decode_complex_value(self, field_name: str, field: FieldInfo | None, value: Any) -> Any:
         # YAML takes JSON too, and lets a list of one be written without brackets.
+        if not value.strip():
+            return BLANK
         return parse(value, f"the {_PREFIX} variable for {field_name}").data
 
 
 def _read_environment() -> Tree:
     """Variables that name no setting are skipped, such as Kubernetes' `KVGATE_PORT=tcp://...`."""
-    _warn_of_misspelt_variables()
+    _warn_of_ignored_variables()
     # The source needs only the fields. As a BaseSettings, every model made would read variables.
     source = _Environment(
         cast(type[BaseSettings], Settings),
@@ -71,16 +74,21 @@ def _read_environment() -> Tree:
     return variables
 
 
-def _warn_of_misspelt_variables() -> None:
-    for name in os.environ:
+def _warn_of_ignored_variables() -> None:
+    for name, value in os.environ.items():
         key = name.removeprefix(_PREFIX).partition("__")[0].lower()
-        if not name.startswith(_PREFIX) or key in Settings.model_fields:
+        if not name.startswith(_PREFIX):
             continue
-        if match := closest(key, Settings.model_fields, cutoff=0.85):
+        if key in Settings.model_fields:
+            if not value and key in _GUARDING_KEYS:
+                logger.warning("%s is empty, so it is ignored.", name)
+        elif match := closest(key, Settings.model_fields, cutoff=0.85):
             logger.warning("%s is not a setting; did you mean %s?", name, _PREFIX + match.upper())
 
 
 def _merge(base: Any, top: Any) -> Any:
+    if top is BLANK and base is not None:
+        return base  # as an empty variable does, it leaves what the file says
     if not (isinstance(base, dict) and isinstance(top, dict)):
         return top
     # Variables lose their letter case, so they find the tenant `Support` as `support`.

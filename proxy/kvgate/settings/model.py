@@ -34,6 +34,7 @@ from kvgate.settings.values import (
     Located,
     Name,
     Names,
+    NeedsValue,
     OneOrMany,
     Port,
     Seconds,
@@ -69,7 +70,7 @@ class Admin(Section):
     port: Port = 8081
     """Its port."""
 
-    api_keys: Annotated[tuple[KeyDigest, ...], OneOrMany] = ()
+    api_keys: Annotated[tuple[KeyDigest, ...], OneOrMany, NeedsValue] = ()
     """Keys for `/`, `/status` and `/history`, each a secret or `sha256:HEX`. On a loopback `host`,
     local callers need none. Elsewhere, if none is set, start-up prints a link with a new token."""
 
@@ -251,7 +252,7 @@ class Settings(Section):
     timeouts: Timeouts = Timeouts()
     store: StoreSettings | None = None
     tenant_defaults: TenantDefaults = TenantDefaults()
-    tenants: dict[Name, TenantSettings] = Field(default_factory=dict)
+    tenants: Annotated[dict[Name, TenantSettings], NeedsValue] = Field(default_factory=dict)
     experimental: Experimental = Experimental()
 
     _secret_files: frozenset[Path] = PrivateAttr(frozenset())

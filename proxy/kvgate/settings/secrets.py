@@ -33,7 +33,7 @@ def resolve(value: Any, info: ValidationInfo) -> str:
         raise ValueError("is empty")
     if re.fullmatch(r"\$\{.*\}|\$[A-Z_][A-Z0-9_]*", text):
         raise ValueError("is not expanded as in a shell: write env:NAME")
-    return text
+    return value or ""
 
 
 def _from_environment(name: str) -> str:
@@ -58,8 +58,13 @@ def _from_file(name: str, info: ValidationInfo) -> str:
     return secret
 
 
+def _trimmed(value: Any, info: ValidationInfo) -> str:
+    """Neither a URL nor a key in a header can start or end with a space."""
+    return resolve(value, info).strip()
+
+
 def _key(value: Any, info: ValidationInfo) -> str:
-    key = resolve(value, info)
+    key = _trimmed(value, info)
     if not re.fullmatch(r"[!-~]+", key):
         raise ValueError(
             "must be one key in plain ASCII, with no spaces, line breaks or curly quotes"
@@ -79,6 +84,6 @@ def _client_key(value: Any, info: ValidationInfo) -> str:
     return digest
 
 
-Secret = Annotated[SecretStr, BeforeValidator(resolve)]
+Secret = Annotated[SecretStr, BeforeValidator(_trimmed)]
 UpstreamKey = Annotated[SecretStr, BeforeValidator(_key)]
 KeyDigest = Annotated[SecretStr, BeforeValidator(_client_key)]

@@ -18,6 +18,9 @@ _TAG = "tag:yaml.org,2002:"
 _MAX_DEPTH = 8  # settings go four deep; an alias that holds itself goes on for ever
 _MAX_VALUES = 1_000_000  # aliases of aliases multiply
 _QUOTE_HINT = "put quotes around a value that starts with a symbol"
+_SPACES = str.maketrans({"\N{NO-BREAK SPACE}": " ", "\t": "  "})
+
+BLANK = object()  # the value of a key with nothing after it, which unlike `null` may be a slip
 
 
 @dataclass(slots=True)
@@ -64,32 +67,49 @@ def read_file(path: Path) -> Document:
 
 def parse(text: str, name: str) -> Document:
     document = Document(name)
-    text = _plain_spaces(text, name)
+    text = re.sub(r"\r\n?", "\n", text)
+    _check_indentation(text, name)
     if text.lstrip().startswith("```"):
         raise SettingsError(f"{name}: starts with ```; remove the Markdown fence around the YAML")
     try:
-        if node := yaml.compose(text, yaml.SafeLoader):
+        if node := yaml.compose(_plain_spaces(text), yaml.SafeLoader):
             document.data = _build(node, (), document)
     except yaml.MarkedYAMLError as error:
         raise SettingsError(_syntax_message(error, name)) from None
     except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
+        line = text.translate(_SPACES).count("\n", 0, error.position) + 1
         raise SettingsError(f"{name}, line {line}: holds a control character") from None
     except RecursionError:
         raise SettingsError(f"{name}: nested too deeply") from None
     return document
 
 
-def _plain_spaces(text: str, name: str) -> str:
-    """YAML forbids tabs, and takes the no-break spaces of a pasted web page for letters."""
-    text = re.sub(r"\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ")
+def _plain_spaces(text: str) -> str:
+    """YAML forbids tabs, and takes the no-break spaces of a pasted web page for letters.
+
+    So both become spaces, except between quotes, where they may be part of a secret.
+    """
+    plain = text.translate(_SPACES)
+    if plain == text:
+        return text
+    # For each character of `plain`, the one that it came from. A tab's second space has none.
+    written = [piece for each in text for piece in ((each, "") if each == "\t" else each)]
+    pieces = list(plain)
+    for token in yaml.scan(plain, yaml.SafeLoader):
+        if isinstance(token, yaml.ScalarToken) and token.style in ("'", '"'):
+            quoted = slice(token.start_mark.index, token.end_mark.index)
+            pieces[quoted] = written[quoted]
+    return "".join(pieces)
+
+
+def _check_indentation(text: str, name: str) -> None:
+    text = text.replace("\N{NO-BREAK SPACE}", " ")
     tabbed = re.search(r"^ *\t[ \t]*[^\s#]", text, re.MULTILINE)
     if tabbed and re.search(r"^ [ \t]*[^\s#]", text, re.MULTILINE):
         line = text.count("\n", 0, tabbed.start()) + 1
         raise SettingsError(
             f"{name}, line {line}: indented with a tab, where other lines have spaces; use spaces"
         )
-    return text.replace("\t", "  ")
 
 
 def _syntax_message(error: yaml.MarkedYAMLError, name: str) -> str:
@@ -137,7 +157,7 @@ def _build_mapping(node: yaml.MappingNode, path: KeyPath, document: Document) ->
         document.lines[here] = key_node.start_mark.line + 1
         value = _build(value_node, here, document)
         if key_node.tag != f"{_TAG}merge":
-            own[key] = value
+            own[key] = BLANK if value is None and not value_node.value else value
             continue
         for source in value if isinstance(value, list) else [value]:
             if not isinstance(source, dict):

@@ -20,8 +20,15 @@ from pydantic import (
     TypeAdapter,
     ValidationError,
     ValidationInfo,
+    field_validator,
     model_validator,
 )
+from pydantic.fields import FieldInfo
+
+from kvgate.settings.errors import inner_section
+from kvgate.settings.source import BLANK
+
+NeedsValue = object()  # marks a list or a table whose absence opens a door
 
 
 class Section(BaseModel):
@@ -36,21 +43,33 @@ class Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _drop_blanks(cls, data: Any) -> Any:
-        """A key with nothing after it has its default, unless null means something there."""
+        """A key that is blank or null has its default, unless that would mean something else."""
         if not isinstance(data, dict):
-            return {} if data is None else data
-        not_nullable = {
-            name
-            for name, field in cls.model_fields.items()
-            if type(None) not in get_args(field.annotation)
-        }
-        return {k: v for k, v in data.items() if v is not None or k not in not_nullable}
+            return {} if data is None or data is BLANK else data
+        fields = cls.model_fields
+        return {k: v for k, v in data.items() if k not in fields or not _is_unset(fields[k], v)}
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _not_blank(cls, value: Any) -> Any:
+        if value is BLANK:
+            raise ValueError("has no value; give one, remove the key, or write null for none")
+        return value
+
+
+def _is_unset(field: FieldInfo, value: Any) -> bool:
+    """Where null means "none", as for a limit, a blank must not pass for it."""
+    takes_null = type(None) in get_args(field.annotation)
+    if value is BLANK:
+        is_heading = inner_section(field.annotation) is not None
+        return NeedsValue not in field.metadata and (is_heading or not takes_null)
+    return value is None and not takes_null
 
 
 def _whole_number(value: Any) -> Any:
     if not isinstance(value, str):
         return value
-    text = value.strip().replace("_", "")
+    text = _plain_space(value).strip().replace("_", "")
     if re.fullmatch(r"\d{1,3}([, ]\d{3})+", text):
         return re.sub("[, ]", "", text)
     # 200.000 is left out: it is two hundred to some readers and two hundred thousand to others.
@@ -65,7 +84,7 @@ def _byte_size(value: Any) -> Any:
     if not isinstance(value, str) or not value.strip().lower().endswith("b"):
         return _whole_number(value)
     # pydantic would read the start of "1,5 GiB" and ignore the rest.
-    if re.fullmatch(r"\d+(\.\d+)? *[a-zA-Z]+", value.strip()):
+    if re.fullmatch(r"\d+(\.\d+)?\s*[a-zA-Z]+", value.strip()):
         try:
             return int(TypeAdapter(ByteSize).validate_python(value))
         except ValidationError:
@@ -75,6 +94,10 @@ def _byte_size(value: Any) -> Any:
 
 def _lower(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
+
+
+def _plain_space(value: Any) -> Any:
+    return value.replace("\N{NO-BREAK SPACE}", " ") if isinstance(value, str) else value
 
 
 def _as_list(value: Any) -> Any:
@@ -117,7 +140,10 @@ Seconds = Annotated[float, Field(gt=0, le=10**7)]
 Weight = Annotated[float, Field(ge=1e-6, le=1e9)]
 Wait = Annotated[float, Field(ge=0, le=10**7)]
 Name = Annotated[
-    str, StringConstraints(strip_whitespace=True, min_length=1), AfterValidator(_printable)
+    str,
+    StringConstraints(strip_whitespace=True, min_length=1),
+    BeforeValidator(_plain_space),
+    AfterValidator(_printable),
 ]
 Names = Annotated[frozenset[Name], OneOrMany]
 Located = Annotated[Path, AfterValidator(locate)]
