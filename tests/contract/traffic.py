@@ -1,5 +1,6 @@
 """Seeded, varied requests for each API, as keyword arguments for the official clients."""
 
+import itertools
 import json
 import random
 
@@ -31,6 +32,7 @@ class Traffic:
     def __init__(self, seed, *, parses_tools):
         self.random = random.Random(seed)
         self.parses_tools = parses_tools
+        self.serials = itertools.count()  # The Rust front end refuses two tools of one name.
 
     def chance(self, probability):
         return self.random.random() < probability
@@ -57,7 +59,7 @@ class Traffic:
     def function(self):
         return {
             **self.sometimes(0.7, parameters=self.pick(*SCHEMAS), description=self.text()),
-            "name": f"tool_{self.random.randrange(1000)}",
+            "name": f"tool_{next(self.serials)}",
             **self.sometimes(0.2, strict=False),
         }
 
@@ -183,7 +185,11 @@ class Traffic:
 
         def tool():
             described = self.sometimes(0.7, description=self.text())
-            return {"input_schema": self.pick(*SCHEMAS), "name": "look_up", **described}
+            return {
+                "input_schema": self.pick(*SCHEMAS),
+                "name": f"look_up_{next(self.serials)}",
+                **described,
+            }
 
         return {
             "messages": messages,

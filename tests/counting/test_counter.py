@@ -1,6 +1,5 @@
 import asyncio
 import sys
-import threading
 from array import array
 
 import pytest
@@ -139,15 +138,6 @@ async def test_tokenize_is_asked_about_a_response_in_the_terms_of_chat(start, re
     (body,) = remote.bodies
     assert body["messages"] == user_says({"type": "text", "text": "a"})
     assert body["add_special_tokens"]
-
-
-async def test_a_tokenizer_that_hangs_is_given_up(start, monkeypatch):
-    released = threading.Event()
-    monkeypatch.setattr(startup, "LOAD_SECONDS", 0.01)
-    monkeypatch.setattr(startup, "load_tokenizer", lambda *_: released.wait())
-    counter = await start()
-    released.set()
-    assert "did not load within" in counter.source
 
 
 async def test_a_template_other_than_vllms_is_found_at_start_up(start, remote):

@@ -6,6 +6,7 @@ import pytest
 from kvgate.api import Api
 from kvgate.counting.content_format import wants_parts
 from kvgate.counting.template import ChatTemplate, TemplateRejection
+from kvgate.upstream import FrontEnd
 from tests.api.helpers import HELLO, demand_of, user_says
 
 AS_STRING = "{{ messages | tojson }}"
@@ -17,7 +18,7 @@ PARTS = ["a", {"type": "text", "text": ""}, {"type": "thinking", "thinking": "b"
 def render(tokenizer):
     def render(source, api=Api.CHAT, **fields):
         (chat,) = demand_of(api, **fields).prompts
-        return json.loads(ChatTemplate(tokenizer, source).render(chat))
+        return json.loads(ChatTemplate(tokenizer, source, FrontEnd.PYTHON).render(chat))
 
     return render
 

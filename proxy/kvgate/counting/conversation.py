@@ -14,13 +14,26 @@ _KNOWN_PART_KEYS = frozenset(
 )
 
 
-def template_messages(
-    messages: list[Json], *, as_parts: bool, has_developer: bool, sorts_calls: bool
-) -> list[Json]:
-    converted = [_convert(message, as_parts, sorts_calls) for message in messages]
-    if not has_developer and any(message["role"] == "developer" for message in converted):
-        return _without_developer(converted)
-    return converted
+# The order of a tool call's keys shows in templates that print a call as JSON.
+CallOrder = tuple[tuple[str, ...], tuple[str, ...]]  # the call's first keys, and its function's
+AS_SENT: CallOrder = (), ()
+PYTHON_ORDER: CallOrder = ("id", "function", "type"), ("arguments", "name")
+RUST_ORDER: CallOrder = ("id", "type", "function"), ("name", "arguments")
+
+
+def template_messages(messages: list[Json], *, as_parts: bool, order: CallOrder) -> list[Json]:
+    return [_convert(message, as_parts, order) for message in messages]
+
+
+def without_developer(messages: list[Json]) -> list[Json]:
+    """For a template that has no such role. It changes the messages in place."""
+    for message in messages:
+        if message["role"] == "developer":
+            message["role"] = "system"
+            del message["tools"]
+    if any(message["role"] == "system" for message in messages[1:]):
+        return merge_system(messages, "\n\n")
+    return messages
 
 
 def merge_system(messages: list[Json], separator: str) -> list[Json]:
@@ -32,7 +45,7 @@ def merge_system(messages: list[Json], separator: str) -> list[Json]:
     return [{"role": "system", "content": separator.join(filter(None, texts))}, *others]
 
 
-def _convert(message: Json, as_parts: bool, sorts_calls: bool) -> Json:
+def _convert(message: Json, as_parts: bool, order: CallOrder) -> Json:
     role = message["role"]
     is_bare = len(message) == 2 and type(message.get("content")) is str
     if is_bare and not as_parts and role in ("user", "assistant"):
@@ -40,7 +53,7 @@ def _convert(message: Json, as_parts: bool, sorts_calls: bool) -> Json:
     result = {"role": role, "content": _content(message, as_parts)}
     if role == "assistant":
         if message.get("tool_calls"):
-            result["tool_calls"] = [_tool_call(call, sorts_calls) for call in message["tool_calls"]]
+            result["tool_calls"] = [_tool_call(call, order) for call in message["tool_calls"]]
         if message.get("reasoning") is not None:
             result["reasoning"] = result["reasoning_content"] = message["reasoning"]
     elif role == "tool" and message.get("tool_call_id") is not None:
@@ -86,13 +99,9 @@ def _part(part: Json) -> Json:
     return {"type": "text", "text": part[TEXT_KEYS[part["type"]]], **extras}
 
 
-def _tool_call(call: Json, sorts_keys: bool) -> Json:
+def _tool_call(call: Json, order: CallOrder) -> Json:
     function = {**call["function"], "arguments": _arguments(call["function"].get("arguments"))}
-    if not sorts_keys:
-        return {**call, "function": function}
-    # vLLM's schema reorders the keys, which shows in templates that print a call as JSON.
-    function = _reordered(function, "arguments", "name")
-    return _reordered({**call, "function": function}, "id", "function", "type")
+    return _reordered({**call, "function": _reordered(function, *order[1])}, *order[0])
 
 
 def _reordered(holder: Json, *first_keys: str) -> Json:
@@ -106,16 +115,6 @@ def _arguments(given: Any) -> Json:
         except json.JSONDecodeError:
             return {}
     return given if isinstance(given, dict) else {}
-
-
-def _without_developer(messages: list[Json]) -> list[Json]:
-    for message in messages:
-        if message["role"] == "developer":
-            message["role"] = "system"
-            del message["tools"]
-    if any(message["role"] == "system" for message in messages[1:]):
-        return merge_system(messages, "\n\n")
-    return messages
 
 
 def _text_of(content: str | list[Json]) -> str:

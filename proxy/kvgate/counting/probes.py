@@ -23,6 +23,7 @@ TEXT_PROBE = "".join(AWKWARD_TEXTS)
 _USER = {"role": "user", "content": "What is the weather in Zürich, 東京 and Nairobi?"}
 _ANSWER = {"role": "assistant", "content": " Mild:\n\n12 to 15 °C. "}
 _SYSTEM = {"role": "system", "content": "Be brief."}
+_DEVELOPER = {"role": "developer", "content": "Use °C."}
 _PARTS = [{"type": "text", "text": text} for text in ("One.", "", "Two.")]
 _SCHEMA = {"type": "object", "properties": {"city": {"type": "string", "description": "Où?"}}}
 _TOOLS = [
@@ -47,7 +48,8 @@ _REQUESTS: list[tuple[Trait, Json]] = [
     (Trait.TOOLS, {"messages": [_USER], "tools": _TOOLS[:1]}),
     (Trait.TOOLS, {"messages": [_SYSTEM, _USER], "tools": _TOOLS}),
     (Trait.TOOL_CALLS, {"messages": _EXCHANGE}),
-    (Trait.DEVELOPER, {"messages": [_SYSTEM, {"role": "developer", "content": "Use °C."}, _USER]}),
+    (Trait.DEVELOPER, {"messages": [_SYSTEM, _DEVELOPER, _USER]}),
+    (Trait.DEVELOPER, {"messages": [_SYSTEM, _USER, _ANSWER, _DEVELOPER, _USER]}),
     (Trait.REASONING, {"messages": [_USER, {**_ANSWER, "reasoning": "It is May."}, _USER]}),
     (Trait.REASONING, {"messages": [_USER, {**_EXCHANGE[1], "reasoning": "Ask."}, _EXCHANGE[2]]}),
     (Trait.VARIABLES, {"messages": [_USER], "chat_template_kwargs": {"enable_thinking": False}}),

@@ -12,8 +12,17 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from kvgate.api import Chat, FieldPolicy, Json, Trait
 from kvgate.api.chat import read_chat
+from kvgate.counting import rust_conversation as rust
 from kvgate.counting.content_format import wants_parts
-from kvgate.counting.conversation import merge_system, template_messages
+from kvgate.counting.conversation import (
+    AS_SENT,
+    PYTHON_ORDER,
+    RUST_ORDER,
+    merge_system,
+    template_messages,
+    without_developer,
+)
+from kvgate.upstream import FrontEnd
 
 # transformers takes these itself, whether or not the template names them.
 _ALWAYS_PASSED = frozenset(
@@ -65,26 +74,20 @@ class _Variant:
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, source: str | None) -> None:
+    def __init__(self, tokenizer: Any, source: str | None, front_end: FrontEnd) -> None:
         """`tokenizer` is transformers'. Without a `source`, its own template is used."""
         self._tokenizer = tokenizer
+        self._is_rust = front_end is FrontEnd.RUST
         self._constants = {**tokenizer.special_tokens_map, "documents": None}
         self._plain = _Variant.of(tokenizer.get_chat_template(source, tools=None))
         self._with_tools = _Variant.of(tokenizer.get_chat_template(source, tools=[]))
 
     def render(self, chat: Chat) -> str:
         variant = self._with_tools if "tools" in chat.options else self._plain
-        messages, options = chat.messages, chat.options
-        if chat.may_merge_system and self._needs_system_first:
-            messages = merge_system(messages, "")
+        convert = self._rust_messages if self._is_rust else self._python_messages
+        messages, options = convert(chat, variant), chat.options
         if chat.thinking_disabled:
             options = {**options, "reasoning_effort": self._effort_without_thinking}
-        messages = template_messages(
-            messages,
-            as_parts=variant.wants_parts,
-            has_developer=variant.has_developer,
-            sorts_calls=Trait.RESPONSES not in chat.traits,
-        )
         variables = {k: v for k, v in _variables(options).items() if k in variant.variables}
         try:
             if variant.compiled is not None and chat.traits.isdisjoint(_NEED_TRANSFORMERS):
@@ -96,6 +99,38 @@ class ChatTemplate:
         except Exception as error:  # a template can raise anything
             raise TemplateRejection(str(error)) from error
         return text
+
+    def _python_messages(self, chat: Chat, variant: _Variant) -> list[Json]:
+        messages = chat.messages
+        if chat.may_merge_system and self._needs_system_first:
+            messages = merge_system(messages, "")
+        order = AS_SENT if Trait.RESPONSES in chat.traits else PYTHON_ORDER
+        messages = template_messages(messages, as_parts=variant.wants_parts, order=order)
+        if variant.has_developer or Trait.DEVELOPER not in chat.traits:
+            return messages
+        return without_developer(messages)
+
+    def _rust_messages(self, chat: Chat, variant: _Variant) -> list[Json]:
+        if chat.may_merge_system:  # It joins a turn's blocks otherwise, and they are joined by now.
+            raise rust.AskVllm
+        messages = list(map(rust.plain, chat.messages))
+        if Trait.DEVELOPER in chat.traits and not variant.has_developer:
+            messages = rust.without_developer(messages, takes_late_system=self._takes_late_system)
+        as_parts = variant.wants_parts and rust.may_have_parts(messages)
+        messages = template_messages(messages, as_parts=as_parts, order=RUST_ORDER)
+        rust.check_numbers([chat.options.get("tools"), *(m.get("tool_calls") for m in messages)])
+        return messages
+
+    @cached_property
+    def _takes_late_system(self) -> bool:
+        """The Rust front end's test: a system message after an answer must show in the prompt."""
+        roles = ("system", "user", "assistant", "system", "user")
+        messages = [{"role": role, "content": f"(turn {i})"} for i, role in enumerate(roles)]
+        try:
+            text = self.render(read_chat({"messages": messages}, FieldPolicy()))
+        except TemplateRejection:
+            return False
+        return all(message["content"] in text for message in messages)
 
     @cached_property
     def _needs_system_first(self) -> bool:

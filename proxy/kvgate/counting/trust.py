@@ -55,6 +55,10 @@ class Trust:
     def rule_out(self, trait: Trait, reason: str) -> None:
         self._ruled_out.setdefault(trait, reason)
 
+    def reinstate(self) -> None:
+        """Nothing is ruled out any more. Doubts stay, since replies have raised them."""
+        self._ruled_out = {}
+
     def doubt(self, traits: Traits, reason: str) -> bool:
         """True the first time that these traits are doubted."""
         is_news = self.believes(traits) and traits not in self._doubts

@@ -12,8 +12,8 @@ from typing import Any
 from kvgate.counting import Counter, open_counter
 from kvgate.fleet.catalog import Catalog
 from kvgate.outcome import Outcome, Refusal
-from kvgate.settings import Settings
-from kvgate.upstream import Replica, State
+from kvgate.settings import ModelSettings, Settings
+from kvgate.upstream import FrontEnd, Replica, State
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +25,8 @@ class _Recipe:
     tokenizer: str | None
     chat_template: Path | None
     window: int
+    # Replicas that differ in this cannot all be matched, so any change calls for a new comparison.
+    front_ends: frozenset[FrontEnd]
 
 
 class Counters:
@@ -50,12 +52,14 @@ class Counters:
                 chat_template=recipe.chat_template,
                 window=recipe.window,
                 remote=partial(self._tokenize, model),
+                front_end=min(recipe.front_ends),
             )
             previous = self._counters.get(model)
             self._counters[model], self._recipes[model] = counter, recipe
             if previous is not None:
                 previous.close()
-            log.info("%s counting: %s", model, counter.source)
+            level = logging.WARNING if counter.is_loading else logging.INFO
+            log.log(level, "%s counting: %s", model, counter.source)
 
     def close(self) -> None:
         for counter in self._counters.values():
@@ -66,10 +70,10 @@ class Counters:
         base = catalog.bases.get(model)
         if base is None:
             return None
-        for name in catalog.names_of(base):
-            if given := settings.models.get(name):
-                return _Recipe(given.tokenizer or base.root, given.chat_template, base.window)
-        return _Recipe(base.root, None, base.window)
+        named = (settings.models[n] for n in catalog.names_of(base) if n in settings.models)
+        given = next(named, ModelSettings())
+        front_ends = frozenset(r.facts.listing.front_end for r in base.replicas if r.facts)
+        return _Recipe(given.tokenizer or base.root, given.chat_template, base.window, front_ends)
 
     async def _tokenize(self, model: str, body: dict[str, Any]) -> list[int]:
         base = self._catalog().bases.get(model)

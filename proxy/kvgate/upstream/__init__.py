@@ -9,7 +9,7 @@ from kvgate.upstream.client import (
     open_session,
 )
 from kvgate.upstream.connection import Broken, Connection
-from kvgate.upstream.discovery import Capacity, Facts, discover
+from kvgate.upstream.discovery import Capacity, Facts, FrontEnd, discover
 from kvgate.upstream.dns import Address, addresses_of
 from kvgate.upstream.engine import Engine
 from kvgate.upstream.metrics import Scrape, parse_metrics
@@ -25,6 +25,7 @@ __all__ = [
     "Connection",
     "Engine",
     "Facts",
+    "FrontEnd",
     "KeyRefused",
     "Replica",
     "Scrape",

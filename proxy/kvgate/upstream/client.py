@@ -6,6 +6,7 @@ from time import monotonic
 from typing import Any
 
 import aiohttp
+import msgspec
 import orjson
 from yarl import URL
 
@@ -169,7 +170,8 @@ class VllmClient:
         headers: Mapping[str, str] | None = None,
         seconds: float | None = None,
     ) -> tuple[int, bytes]:
-        method, data = ("GET", None) if body is None else ("POST", orjson.dumps(body))
+        # Not orjson, which refuses the very large integers that a tool's schema may hold.
+        method, data = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
         headers = {"Content-Type": "application/json", **(headers or {})}
         seconds = seconds or self._lookup_seconds
         try:

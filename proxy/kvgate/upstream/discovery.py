@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import StrEnum
 from functools import cache
 from typing import Any
 
@@ -12,11 +13,19 @@ from kvgate.upstream.client import KeyRefused, UpstreamError, VllmClient
 from kvgate.upstream.metrics import Scrape
 
 _DEFAULT_BLOCK_SIZE = 16
+_RUST_OWNER = "vllm-frontend-rs"
 
 # The first releases of vLLM that are known to do these things.
 PRIORITY_SINCE = (0, 9, 2)
 REPEATED_IDS_SINCE = (0, 20)  # before, two running requests with one id are an error
 MESSAGES_SALT_SINCE = (0, 27)  # before, /v1/messages ignores `cache_salt`
+
+
+class FrontEnd(StrEnum):
+    """vLLM has two HTTP servers for one engine, and they make slightly different prompts."""
+
+    PYTHON = "Python"
+    RUST = "Rust"
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +49,7 @@ class Listing:
     root: str | None  # a hub id, or a path on the server
     window: int
     protected: bool  # it wants an API key
+    front_end: FrontEnd = FrontEnd.PYTHON
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,6 +137,7 @@ class Facts:
         origin = "/metrics" if config else "assumed"
         facts = [
             ("version", self.version or "unknown", "/version"),
+            ("front end", listing.front_end.value, "/v1/models"),
             ("model", ", ".join(listing.names), "/v1/models"),
             ("window", f"{listing.window:,} tokens", "/v1/models"),
             ("KV cache", tokens + each, capacity.source),
@@ -178,12 +189,14 @@ def _listing(cards: list[dict[str, Any]], *, protected: bool) -> Listing:
     root, window = bases[0].get("root"), bases[0].get("max_model_len")
     if not isinstance(window, int) or window < 1:
         raise UpstreamError("/v1/models gives no max_model_len: is this a vLLM server?")
+    is_rust = bases[0].get("owned_by") == _RUST_OWNER
     return Listing(
         names=tuple(card["id"] for card in bases),
         adapters=tuple(card["id"] for card in cards if card.get("parent")),
         root=root if isinstance(root, str) else None,
         window=window,
         protected=protected,
+        front_end=FrontEnd.RUST if is_rust else FrontEnd.PYTHON,
     )
 
 
