@@ -2,6 +2,7 @@ import asyncio
 import json
 
 import pytest
+from aiohttp import web
 from typer.testing import CliRunner
 
 from kvgate.cli import app
@@ -131,3 +132,46 @@ def test_a_window_that_is_little_used_is_shown_with_what_shortening_it_gives():
     result = report([Checkup("a", facts, watch=Watch(last=history))], [])
     assert result["upstreams"][0]["window_use"]["fraction"] == 0.025
     assert "frees little" in " ".join(render(result).split())
+
+
+async def refuses(call):
+    return web.json_response({"detail": "Not Found"}, status=404)
+
+
+@pytest.mark.parametrize(
+    ("labels", "continues_text", "is_advised"),
+    [
+        pytest.param('num_gpu_blocks="4097"', True, True, id="turned off"),
+        pytest.param('num_gpu_blocks="1"', True, False, id="an encoder"),
+        pytest.param('num_gpu_blocks="4097"', False, False, id="Whisper, or mean pooling"),
+        pytest.param('num_gpu_blocks="4097",is_attention_free="True"', True, False, id="Mamba"),
+    ],
+)
+async def test_prefix_caching_is_advised_only_where_it_can_be_had(
+    vllm, labels, continues_text, is_advised
+):
+    async def metrics(request):
+        info = f'vllm:cache_config_info{{engine="0",enable_prefix_caching="False",{labels}}} 1\n'
+        return web.Response(text=info)
+
+    vllm.other_routes = {"/metrics": metrics}
+    if not continues_text:
+        vllm.other_routes |= dict.fromkeys(("/v1/completions", "/v1/embeddings"), refuses)
+    result = await check(vllm.url)
+    assert result["can_serve"]
+    assert ("--enable-prefix-caching" in render(result)) == is_advised
+
+
+async def test_the_routes_that_the_rust_front_end_lacks_are_named(vllm):
+    async def models(request):
+        card = {"id": "m", "max_model_len": 4096, "owned_by": "vllm-frontend-rs"}
+        return web.json_response({"data": [card]})
+
+    async def not_yet(request):
+        return web.json_response({"error": {"message": "Not yet."}}, status=501)
+
+    vllm.other_routes = {"/v1/models": models, "/v1/responses": not_yet}
+    result = await check(vllm.url)
+    (upstream,) = result["upstreams"]
+    assert (upstream["front_end"], upstream["missing_routes"]) == ("Rust", ["/v1/responses"])
+    assert "lacks /v1/responses." in render(result)

@@ -64,11 +64,11 @@ def test_a_passing_burst_is_no_finding():
 
 
 def test_prefix_reuse_is_judged_only_where_prompts_are_the_work():
-    def found(hits, generated, **settings):
+    def found(hits, generated):
         last = History(num_queried_tokens=5e4, num_hit_tokens=hits, num_generated_tokens=generated)
-        return [finding.code for finding in diagnose_traffic(History(), last, **settings)]
+        return [finding.code for finding in diagnose_traffic(History(), last)]
 
-    assert found(500, 5000) == found(0, 9e4, prefix_caching=False) == ["poor_prefix_reuse"]
+    assert found(500, 5000) == ["poor_prefix_reuse"]
     assert found(20_000, 5000) == found(500, 9e4) == []
 
 

@@ -68,12 +68,14 @@ def _upstream(checkup: Checkup) -> dict[str, Any]:
     window_use = _window_use(checkup.watch.last, window)
     return entry | {
         "version": facts.version,
+        "front_end": facts.listing.front_end.value,
         "model": facts.model,
         "max_model_len": window,
         "kv_cache_tokens": tokens,
         "max_concurrency": round(tokens / window, 2) if tokens else None,
         "prefix_caching": facts.prefix_caching if facts.scrape.cache_config else None,
         "missing_metrics": checkup.missing_metrics,
+        "missing_routes": list(checkup.missing_routes),
         "counts_match": checkup.counting and checkup.counting.matches,
         "window_use": window_use,
         "facts": [

@@ -44,6 +44,10 @@ class Checkup:
     problem: str | None = None  # why kvgate could not use the server
     watch: Watch = field(default_factory=Watch)
     counting: Counting | None = None
+    missing_routes: tuple[str, ...] = ()  # that kvgate serves, and this front end has not got
+    # False for an encoder or Whisper, which computes each prompt whole and from its start. vLLM
+    # does not start with a flag that asks for anything else.
+    splits_prompts: bool = True
     kv_cache_tokens: int | None = None  # from the settings
     max_num_seqs: int | None = None  # from the settings
 
@@ -62,7 +66,8 @@ class Checkup:
             advice = "kvgate would send this upstream nothing until that is put right."
             found.append(Finding(Code.CANNOT_SERVE, f"{self.problem}.", advice))
         if self.facts:
-            found += [*self._set_up(self.facts), *self._counts(), *self._load(self.facts)]
+            found += [*self._set_up(self.facts), *self._routes(), *self._counts()]
+            found += self._load(self.facts)
         return found
 
     def _set_up(self, facts: Facts) -> Iterator[Finding]:
@@ -83,6 +88,15 @@ class Checkup:
         if warning:
             evidence = "/metrics gives no exact size for the KV cache."
             yield Finding(Code.UNCERTAIN_CAPACITY, evidence, warning)
+
+    def _routes(self) -> Iterator[Finding]:
+        if self.missing_routes:
+            yield Finding(
+                Code.MISSING_ROUTES,
+                f"vLLM's Rust front end lacks {', '.join(self.missing_routes)}.",
+                "kvgate passes its 501 on to the caller, and charges no tokens. If callers need "
+                "these routes, start vLLM with VLLM_USE_RUST_FRONTEND=0.",
+            )
 
     def _counts(self) -> Iterator[Finding]:
         if self.counting is None or self.counting.matches:
@@ -107,7 +121,16 @@ class Checkup:
                 continue
             engine = f"Engine {rank}: " if len(facts.ranks) > 1 else ""
             found = diagnose(readings, hit_rate=watched.hit_rate, max_num_seqs=self.max_num_seqs)
-            for finding in (*found, *steps.batch_size(readings, watched)):
+            if self.splits_prompts:
+                found += steps.batch_size(readings, watched)
+            for finding in found:
                 yield replace(finding, evidence=engine + finding.evidence)
-        yield from steps.long_prompts(last)
-        yield from diagnose_traffic(first, last, prefix_caching=facts.prefix_caching)
+        if self.splits_prompts:
+            yield from steps.long_prompts(last)
+        # vLLM also turns prefix caching off by itself for a model that has no attention.
+        has_attention = facts.scrape.cache_config.get("is_attention_free") != "True"
+        if not facts.prefix_caching and self.splits_prompts and has_attention:
+            evidence = "Prefix caching is off, so every prompt is computed in full."
+            advice = "Start vLLM with --enable-prefix-caching."
+            yield Finding(Code.POOR_PREFIX_REUSE, evidence, advice)
+        yield from diagnose_traffic(first, last)

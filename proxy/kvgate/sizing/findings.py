@@ -35,6 +35,7 @@ class Code(StrEnum):
     LOW_DRAFT_ACCEPTANCE = "low_draft_acceptance"
     NO_PROGRESS = "no_progress"
     MISSING_METRICS = "missing_metrics"
+    MISSING_ROUTES = "missing_routes"
     UNCERTAIN_CAPACITY = "uncertain_capacity"
     COUNT_MISMATCH = "count_mismatch"
     REMOTE_COUNTING = "remote_counting"
@@ -68,9 +69,7 @@ def diagnose(
     ]
 
 
-def diagnose_traffic(
-    first: History, last: History, *, prefix_caching: bool = True
-) -> list[Finding]:
+def diagnose_traffic(first: History, last: History) -> list[Finding]:
     """A ratio is judged on the watched traffic if there was enough, and else on all there was."""
     recent = last.since(first)
 
@@ -78,7 +77,7 @@ def diagnose_traffic(
         return (recent, "while watched") if is_enough else (last, "since start-up")
 
     return [
-        *_prefix_reuse(*sample(recent.num_queried_tokens >= _MIN_PROMPT_TOKENS), prefix_caching),
+        *_prefix_reuse(*sample(recent.num_queried_tokens >= _MIN_PROMPT_TOKENS)),
         *_draft_acceptance(*sample(recent.num_draft_tokens >= _MIN_DRAFT_TOKENS)),
     ]
 
@@ -141,7 +140,7 @@ def _cache_pressure(gauges: list[_Gauges]) -> Iterator[Finding]:
             f"running and {max(g.waiting for g in full)} waiting.",
             "Enlarge the cache with --kv-cache-dtype fp8 or quantised weights; `kvgate plan` shows "
             "what each gives. If --gpu-memory-utilization is set and the card is not shared, drop "
-            "it: vLLM 0.35 then takes all that is free. A higher --max-num-seqs will not help.",
+            "it: vLLM then takes all that is free. A higher --max-num-seqs will not help.",
         )
 
 
@@ -185,15 +184,12 @@ def _queueing(gauges: list[_Gauges], work: _Work, max_num_seqs: int | None) -> I
         )
 
 
-def _prefix_reuse(traffic: History, period: str, prefix_caching: bool) -> Iterator[Finding]:
+def _prefix_reuse(traffic: History, period: str) -> Iterator[Finding]:
     # Where answers outweigh prompts, there is little for the prefix cache to save.
     matters = traffic.num_queried_tokens >= max(
         _MIN_PROMPT_TOKENS, 2 * traffic.num_generated_tokens
     )
-    if not prefix_caching:
-        evidence = "Prefix caching is off, so every prompt is computed in full."
-        yield Finding(Code.POOR_PREFIX_REUSE, evidence, "Start vLLM with --enable-prefix-caching.")
-    elif matters and traffic.hit_rate < _POOR_HIT_RATE:
+    if matters and traffic.hit_rate < _POOR_HIT_RATE:
         yield Finding(
             Code.POOR_PREFIX_REUSE,
             f"{traffic.hit_rate:.0%} of {traffic.num_queried_tokens:,.0f} prompt tokens came from "

@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 from dataclasses import replace
+from typing import Any
 
 import aiohttp
 
+from kvgate.api import Api
 from kvgate.counting import open_counter
 from kvgate.settings import ModelSettings, Settings, UpstreamSettings
 from kvgate.sizing.checkup import Checkup, Counting, Watch
@@ -13,6 +15,7 @@ from kvgate.sizing.history import read_history
 from kvgate.upstream import (
     Address,
     Facts,
+    FrontEnd,
     Scrape,
     UpstreamError,
     VllmClient,
@@ -24,6 +27,7 @@ from kvgate.upstream import (
 
 _READING_SECONDS = 0.25
 _MIN_READINGS = 4
+_DOWNLOAD_SECONDS = 3.0  # on top of the time that `kvgate serve` waits for a tokenizer
 
 
 async def survey(settings: Settings, seconds: float) -> list[Checkup]:
@@ -42,6 +46,14 @@ class _Client(VllmClient):
             return None
         return page if status == 200 else None
 
+    async def status_of(self, api: Api, body: dict[str, Any]) -> int | None:
+        """None if no answer comes in time."""
+        try:
+            status, _ = await self._call(api.value, key=self.api_key, body=body)
+        except UpstreamError:
+            return None
+        return status
+
 
 class _Surveyor:
     def __init__(self, settings: Settings, session: aiohttp.ClientSession, seconds: float) -> None:
@@ -49,6 +61,7 @@ class _Surveyor:
         self._session = session
         self._seconds = seconds
         self._loading = asyncio.Lock()  # a large fleet must not hold all its tokenizers at once
+        self._stuck: dict[str | None, Counting] = {}  # nor wait for a silent hub again and again
 
     async def upstream(self, upstream: UpstreamSettings) -> list[Checkup]:
         addresses = [Address(upstream.name, upstream.url)]
@@ -80,7 +93,12 @@ class _Surveyor:
                 return replace(checkup, problem="vLLM is asleep")
             checkup = replace(checkup, watch=await self._watch(client, facts))
             await self._probe(client, facts, checkup.watch)
-            return replace(checkup, counting=await self._compare_counts(client, facts))
+            return replace(
+                checkup,
+                missing_routes=await _missing_routes(client, facts),
+                splits_prompts=await _splits_prompts(client, facts),
+                counting=await self._compare_counts(client, facts),
+            )
         except UpstreamError as error:
             return replace(checkup, problem=str(error))
 
@@ -112,16 +130,41 @@ class _Surveyor:
     async def _compare_counts(self, client: VllmClient, facts: Facts) -> Counting:
         models = self._settings.models
         given = next((models[n] for n in facts.listing.names if n in models), ModelSettings())
+        name = given.tokenizer or facts.listing.root
         async with self._loading:
+            if name in self._stuck:
+                return self._stuck[name]
             counter = await open_counter(
                 model=facts.model,
-                tokenizer=given.tokenizer or facts.listing.root,
+                tokenizer=name,
                 chat_template=given.chat_template,
                 window=facts.listing.window,
                 remote=client.tokenize,
+                front_end=facts.listing.front_end,
             )
-        with contextlib.closing(counter):
-            if counter.local:
-                return Counting(counter.source, matches=True)
-            differs = "differs from vLLM's" in counter.source
-            return Counting(counter.source, matches=False if differs else None)
+            with contextlib.closing(counter):
+                await counter.wait(_DOWNLOAD_SECONDS)
+                differs = "differs from vLLM's" in counter.source
+                matches = True if counter.local else False if differs else None
+                counting = Counting(counter.source, matches)
+                if counter.is_loading:
+                    self._stuck[name] = counting
+                return counting
+
+
+async def _missing_routes(client: _Client, facts: Facts) -> tuple[str, ...]:
+    """The Rust front end answers 501 where it is behind. Elsewhere, an empty body gets a 400."""
+    if facts.listing.front_end is not FrontEnd.RUST:
+        return ()
+    return tuple([api.value for api in Api if await client.status_of(api, {}) == 501])
+
+
+async def _splits_prompts(client: _Client, facts: Facts) -> bool:
+    """A model that cannot has no prefix caching, and refuses to continue a text."""
+    if facts.prefix_caching:
+        return True
+    if facts.capacity().tokens is None and not facts.capacity().warning:
+        return False  # it keeps no cache at all
+    body = {"model": facts.model, "prompt": "Hello", "max_tokens": 1}
+    # A refusal comes at once, so a request that is kept waiting has been taken.
+    return await client.status_of(Api.COMPLETIONS, body) in (200, 429, 503, None)
