@@ -70,6 +70,7 @@ class Refusal(Exception):
         param: str | None = None,
         retry_after_seconds: float | None = None,
         is_final: bool = False,
+        status: int | None = None,
     ) -> None:
         super().__init__(message)
         self.outcome = outcome
@@ -77,3 +78,4 @@ class Refusal(Exception):
         self.param = param
         self.retry_after_seconds = retry_after_seconds
         self.is_final = is_final  # clients would retry its status, and are told not to
+        self.status = status  # vLLM's own, in place of the outcome's

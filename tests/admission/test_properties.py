@@ -101,7 +101,7 @@ class World:
         for request in self.running:
             if request.stream and self.rng.random() < 0.5:
                 self.core.first_output(request, self.now)
-                request.num_events += self.rng.randrange(30)
+                request.num_output_tokens += self.rng.randrange(1, 30)
 
     def answer_slices(self):
         while self.in_slice:
@@ -121,7 +121,7 @@ class World:
         if live := [*self.waiting, *self.running]:
             request = self.rng.choice(live)
             charged = self.core.finish(request, self.now)
-            assert charged.prompt_tokens or request not in self.running | self.fed
+            assert charged.prompt_tokens or not request.num_output_tokens
             for each in self.waiting, self.running, self.fed, self.in_slice:
                 each.pop(request, None)
             self.end(request, "client_closed")

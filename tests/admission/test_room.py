@@ -83,25 +83,24 @@ def test_choices_share_their_prompt_and_multiply_their_answers():
     assert gate.send(500, max_tokens=1000, forced_output=True) not in gate.started
 
 
-def test_an_aborted_stream_is_charged_its_events_times_the_learned_tokens_per_event():
+def test_a_stopped_stream_is_charged_its_own_tokens_once_its_prompt_is_computed():
     gate = Gate()
-    for _ in range(20):
-        request = gate.send(100, max_tokens=5000)
-        request.num_events = 500
-        gate.end(request, output_tokens=2000)
-    request = gate.send(100, max_tokens=5000)
-    request.num_events = 100
-    assert gate.core.finish(request, gate.now) == Usage(100, 400, 0)
+    begun, waiting = gate.send(100, max_tokens=5000), gate.send(100, max_tokens=5000, stream=False)
+    begun.num_output_tokens = 532
+    assert gate.core.finish(begun, gate.now) == Usage(100, 532, 0, is_estimate=True)
+    assert gate.core.finish(waiting, gate.now) == Usage(0, 0, 0)
 
 
 def test_a_plain_request_advances_by_the_token_counter():
     gate = Gate()
-    gate.observe(Reading(num_running=2, generation_tokens_total=0))
+    gate.observe(Reading(num_running=2, generation_tokens_total=0, prompt_tokens_total=0))
     requests = [gate.send(100, max_tokens=5000, stream=False) for _ in range(2)]
     for second in range(1, 4):
         gate.wait(1)
-        gate.observe(Reading(num_running=2, generation_tokens_total=200 * second))
-    assert gate.core.finish(requests[0], gate.now).output_tokens == 300
+        counters = {"generation_tokens_total": 200 * second, "prompt_tokens_total": 200}
+        gate.observe(Reading(num_running=2, **counters))
+    # The first tokens are dated to the middle of the first second.
+    assert gate.core.finish(requests[0], gate.now).output_tokens == 250
 
 
 def test_load_that_is_not_ours_is_subtracted_until_the_reading_is_stale():

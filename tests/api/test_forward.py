@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 from kvgate.api import Api, OutputLimit
 from tests.api.helpers import demand_of, forwarded, image
 
@@ -60,10 +62,17 @@ def test_a_lowered_limit_takes_along_what_must_stay_below_it():
     assert forwarded(demand, limit=OutputLimit(1024, True))["thinking"] == {"type": "adaptive"}
 
 
-def test_a_client_cannot_choose_another_tenants_salt():
-    def salt(tenants, clients):
-        return forwarded(demand_of(cache_salt=clients), cache_salt=tenants)["cache_salt"]
+@pytest.mark.parametrize("api", [api for api in Api if api.uses_engine])
+def test_every_route_that_uses_the_engine_is_sent_the_salt(api):
+    assert forwarded(demand_of(api, cache_salt="theirs"), cache_salt="ours")["cache_salt"] == "ours"
 
-    assert (salt("aa", None), salt(None, "own")) == ("aa", "own")
-    assert len({"aa", "bb", salt("aa", "bb"), salt("bb", "aa"), salt("aa", "cc")}) == 5
-    assert salt("aa", "bb") == salt("aa", "bb")
+
+@pytest.mark.parametrize("api", [Api.CHAT, Api.COMPLETIONS])
+def test_a_stream_is_asked_for_ids_or_else_for_running_usage(api):
+    body = forwarded(demand_of(api, stream=True))
+    assert (body["return_token_ids"], body["stream_options"]) == (True, {"include_usage": True})
+    for fields in {"echo": True}, {"include_reasoning": False}:
+        body = forwarded(demand_of(api, stream=True, **fields))
+        assert "return_token_ids" not in body
+        assert body["stream_options"] == {"include_usage": True, "continuous_usage_stats": True}
+    assert "return_token_ids" not in forwarded(demand_of(api))

@@ -6,7 +6,7 @@ from array import array
 import pytest
 
 from kvgate.api import Api, StreamReader, slice_body, usage_of_reply, with_limited_cached
-from tests.api.helpers import demand_of, forwarded
+from tests.api.helpers import demand_of
 
 
 def chat_usage(read, written):
@@ -82,12 +82,10 @@ def test_a_reply_with_no_cache_figures_is_left_alone(reply):
     assert with_limited_cached(Api.CHAT, reply, 0) == reply
 
 
-@pytest.mark.parametrize("tenants", [None, "tenant"])
-@pytest.mark.parametrize("clients", [{}, {"cache_salt": "client"}])
-def test_a_slice_has_the_salt_of_its_request_and_nothing_else_of_it(tenants, clients):
-    demand, ids = demand_of(seed=4, n=2, **clients), memoryview(array("I", [5, 2**31]).tobytes())
-    body = slice_body(demand, ids, model="lora", priority=1, request_id="id", cache_salt=tenants)
-    body = json.loads(body)
-    assert body.pop("cache_salt", None) == forwarded(demand, cache_salt=tenants).get("cache_salt")
+@pytest.mark.parametrize("salt", [None, "tenant"])
+def test_a_slice_has_the_salt_of_its_request(salt):
+    ids = memoryview(array("I", [5, 2**31]).tobytes())
+    body = json.loads(slice_body(ids, model="lora", priority=1, request_id="id", cache_salt=salt))
+    assert body.pop("cache_salt", None) == salt
     ours = {"model": "lora", "max_tokens": 1, "priority": 1, "request_id": "id"}
     assert body == {"prompt": [5, 2**31], **ours}

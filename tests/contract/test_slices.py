@@ -39,7 +39,7 @@ def test_after_slices_the_usage_is_that_of_a_prompt_sent_whole(vllm, api, stream
     ids = array("I", json.loads(vllm.call("/tokenize", {"messages": messages})[1])["tokens"])
     for end, hit in (129, 0), (257, 128):
         fields = {"model": vllm.model, "priority": 1, "request_id": uuid.uuid4().hex}
-        piece = slice_body(demand, memoryview(ids[:end].tobytes()), cache_salt=None, **fields)
+        piece = slice_body(memoryview(ids[:end].tobytes()), cache_salt=None, **fields)
         usage = json.loads(vllm.call(Api.COMPLETIONS, json.loads(piece))[1])["usage"]
         assert (usage["prompt_tokens"], usage["prompt_tokens_details"]["cached_tokens"]) == (
             end,

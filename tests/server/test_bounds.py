@@ -192,16 +192,6 @@ async def test_a_large_reply_is_passed_on_whole_and_charged(gate, vllm):
     assert (record["output_tokens"], record["usage_estimated"]) == (7, False)
 
 
-async def test_a_client_that_leaves_pays_for_tokens_not_events(gate, vllm):
-    vllm.behaviour = do.held(after=3)
-    body = {"prompt": "a", "max_tokens": 1000, "stream": True, "stream_interval": 200}
-    response = await gate.open("/v1/completions", json=body)
-    for _ in range(3):
-        await response.content.readuntil(b"\n\n")
-    response.close()
-    assert (await gate.records(1))[0]["output_tokens"] >= 401
-
-
 async def test_large_headers_are_charged_to_their_tenant(start_gate, vllm, opened):
     gate = await start_gate(vllm, limits={"max_body_bytes": 1000, "max_memory_bytes": MIB})
     for _ in range(20):

@@ -104,3 +104,18 @@ async def test_a_target_out_of_reach_is_reported_and_gaps_are_measured(busy, cap
     )
     assert gate.metric("token_gap_seconds_count", tenant="chat") == 1
     assert gate.metric("request_duration_seconds_count", tenant="chat") == 2
+
+
+async def test_slices_are_billed_if_vllm_then_rejects_the_request(busy, completions, monkeypatch):
+    gate, _ = busy
+    generate = routes.Routes._generate
+
+    async def rejecting(self, request, body):
+        if request.path != "/v1/completions":
+            raise ApiError("No.")
+        return await generate(self, request, body)
+
+    monkeypatch.setattr(routes.Routes, "_generate", rejecting)
+    assert (await gate.chat(LONG, key="sk-agent")).outcome == "upstream_refused"
+    (record,) = await gate.records(1)
+    assert record["prompt_tokens"] == len(completions.bodies[-1].prompt) > 2000

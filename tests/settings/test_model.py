@@ -86,18 +86,15 @@ def test_sizes_take_units(load, text, size):
     assert load(f"limits:\n  max_body_bytes: {text}").limits.max_body_bytes == size
 
 
-def test_cache_salts_are_stable_secret_and_differ_by_tenant(load):
-    def salts(salt, key="ka"):
-        tenants = f"tenants: {{a: {{api_keys: [{key}]}}, b: {{api_keys: [kb]}}}}"
-        settings = load(f"tenant_defaults: {{cache_salt: {salt}}}\n{tenants}")
-        return [tenant.cache_salt for tenant in settings.resolved_tenants().values()]
+def test_caches_are_private_once_there_are_tenants(load):
+    def salts(text):
+        return [tenant.cache_salt for tenant in load(text).resolved_tenants().values()]
 
-    assert salts("false") == salts("No") == [None, None]
-    assert salts("true") == salts("Yes") != salts("true", key="rotated")
-    assert salts("true") == salts("true", key="ka, added")
-    assert salts("pepper") == salts("pepper", key="rotated")
-    distinct = {*salts("true"), *salts("pepper"), *salts("other")}
-    assert [len(bytes.fromhex(salt)) for salt in distinct] == [32] * 6
+    tenants = "tenants: {a: {api_keys: [ka]}, b: {api_keys: [kb], cache_salt: No}}"
+    assert salts(tenants) == [True, False]
+    assert salts(f"tenant_defaults: {{cache_salt: pepper}}\n{tenants}") == ["pepper", False]
+    assert salts("{tenant_header: t, tenants: {a: {}}}") == [True]
+    assert salts("{}") == [None]
 
 
 def test_no_secret_is_shown_by_repr_or_dump(load):
@@ -192,7 +189,6 @@ def test_a_key_that_cannot_work_is_refused(refusal, tmp_path, monkeypatch, key, 
         ("tenants: {'': {api_keys: [k]}}", "is empty"),
         ("tenants: {a: {api_keys: k, sk-SECRET}}", "unknown key under tenants.a"),
         ("tenants: {a: {api_keys: [SECRET]}, b: {api_keys: [SECRET]}}", "a key of the tenant a"),
-        ("{tenant_header: t, tenants: {a: {cache_salt: true}}}", "give a secret in place of true"),
     ],
 )
 def test_unusable_settings_say_why(refusal, content, expected):

@@ -44,6 +44,52 @@ def answer(*, hold_after=None, prompt_tokens=None):
     return behave
 
 
+def generates(*steps, then="end"):
+    """A chat stream as vLLM writes it. Each step is its text and its number of tokens.
+
+    A step with no text is one that a parser holds back. `then` is as for `streams`.
+    """
+
+    async def behave(call):
+        options, prompt = call.body.get("stream_options") or {}, call.num_prompt_tokens
+        has_ids = call.body.get("return_token_ids") and call.body.get("include_reasoning", True)
+
+        def usage(total):
+            return {"usage": {"prompt_tokens": prompt, "completion_tokens": total}}
+
+        def chunk(delta, total, ids=None, finish=None, **more):
+            choice = {"index": 0, "delta": delta, "finish_reason": finish}
+            choice |= {"token_ids": [7] * ids} if has_ids and ids is not None else {}
+            running = usage(total) if options.get("continuous_usage_stats") else {}
+            return event({"choices": [choice], **running, **more})
+
+        prompt_ids = {"prompt_token_ids": [7] * prompt} if has_ids else {}
+        chunks, total = [chunk({"role": "assistant", "content": ""}, 0, **prompt_ids)], 0
+        for text, num_tokens in steps:
+            total += num_tokens
+            if text or has_ids:
+                chunks.append(chunk({"content": text} if text else {}, total, num_tokens))
+        if then == "end":
+            chunks.append(chunk({}, total, 0, "stop" if steps else "abort"))
+            chunks += [event({"choices": [], **usage(total)})] * bool(options.get("include_usage"))
+            chunks.append(b"data: [DONE]\n\n")
+        return await streams(*chunks, then=then)(call)
+
+    return behave
+
+
+def aborts():
+    """The empty 200 of an engine that is draining."""
+
+    async def behave(call):
+        if call.body.get("stream"):
+            return await generates()(call)
+        usage = {"prompt_tokens": call.num_prompt_tokens, "completion_tokens": 0}
+        return web.json_response({"choices": [{"finish_reason": "abort"}], "usage": usage})
+
+    return behave
+
+
 def held(after=1):
     return answer(hold_after=after)
 

@@ -57,6 +57,7 @@ class MockVllm:
     adapters: tuple = ()
     unloaded_adapters: tuple = ()  # each is loaded by the first request that names it
     version: str = "0.35.0"
+    default_max_tokens: int | None = None
     first_rank: int = 0
     takes_local_ranks: bool = False
     other_routes: dict = field(default_factory=dict)
@@ -166,6 +167,10 @@ class MockVllm:
             call = Call(request, raw, json.loads(raw))
         except ValueError:
             return web.json_response({"error": {"message": "Bad JSON", "code": 400}}, status=400)
+        if call.body.get("min_tokens", 0) == 10**9:
+            most = self.default_max_tokens or self.window
+            message = f"min_tokens must be less than or equal to max_tokens={most}, got 1000000000."
+            return web.json_response({"error": {"message": message, "code": 400}}, status=400)
         is_probe = call.body.get("prompt") == "Hello" and call.body.get("max_tokens") == 1
         (self.probes if is_probe else self.calls).append(call)
         try:

@@ -30,6 +30,9 @@ _HEAD = (
     b'"created":1700000000,"model":"%b","choices":' % MODEL.encode()
 )
 _DELTA = _HEAD + b'[{"index":0,"delta":{%b},"logprobs":null,"finish_reason":%b}]}\n\n'
+# As vLLM writes them with `return_token_ids`.
+_IDS_ROLE = _DELTA.replace(b"}]}", b'}],"prompt_token_ids":[%b]}')
+_IDS_DELTA = _DELTA.replace(b"}]}", b',"token_ids":[19556]}]}')
 _USAGE = _HEAD + b'[],"usage":{"prompt_tokens":%d,"total_tokens":%d,"completion_tokens":%d}}\n\n'
 
 
@@ -38,7 +41,7 @@ class MockVllm:
         self.num_tokenize_calls = 0
         self.step_seconds = STEP_SECONDS
         self._chats = chats
-        self._flowing: set[asyncio.Transport] = set()
+        self._flowing: dict[asyncio.Transport, bytes] = {}  # each with the form of its events
 
     @asynccontextmanager
     async def serving(self, port: int) -> AsyncIterator[None]:
@@ -98,14 +101,19 @@ class MockVllm:
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         with suppress(ConnectionError):
             await response.prepare(request)
-            await response.write(_DELTA % (b'"role":"assistant","content":""', b"null"))
+            role, form = (b'"role":"assistant","content":""', b"null"), _DELTA
+            if body.get("return_token_ids"):
+                form = _IDS_DELTA
+                await response.write(_IDS_ROLE % (*role, (b"19556," * num_prompt)[:-1]))
+            else:
+                await response.write(_DELTA % role)
             if body["max_tokens"] > 1 and (transport := request.transport):
-                self._flowing.add(transport)
+                self._flowing[transport] = form
                 try:
                     await asyncio.Future()
                 finally:
-                    self._flowing.discard(transport)
-            await response.write(_DELTA % (b'"content":"."', b'"length"'))
+                    del self._flowing[transport]
+            await response.write(form % (b'"content":"."', b'"length"'))
             if (body.get("stream_options") or {}).get("include_usage"):
                 await response.write(_USAGE % (num_prompt, num_prompt + 1, 1))
             await response.write_eof(b"data: [DONE]\n\n")
@@ -115,11 +123,12 @@ class MockVllm:
         """All streams get their token together, as from an engine."""
         while True:
             await asyncio.sleep(self.step_seconds - time.monotonic() % self.step_seconds)
-            event = _DELTA % (b'"content":"%.6f"' % time.monotonic(), b"null")
-            chunk = b"%x\r\n%b\r\n" % (len(event), event)
-            for transport in self._flowing:
+            text = b'"content":"%.6f"' % time.monotonic()
+            events = {form: form % (text, b"null") for form in (_DELTA, _IDS_DELTA)}
+            chunks = {form: b"%x\r\n%b\r\n" % (len(each), each) for form, each in events.items()}
+            for transport, form in self._flowing.items():
                 if not transport.is_closing():
-                    transport.write(chunk)
+                    transport.write(chunks[form])
 
 
 async def _huge_reply(request: web.Request) -> web.StreamResponse:

@@ -216,7 +216,7 @@ class _Simulation:
             if stream or output.finished:
                 self._see_token(attempt, now)
             if stream:
-                attempt.request.num_events += 1
+                attempt.request.num_output_tokens += 1
                 if self._gate and output.num_output_tokens == 1:
                     self._gate.first_output(attempt.request, now)
                     eventful = True

@@ -31,6 +31,7 @@ class Reply:
     def __init__(self, body: Generation, choices: list[Choice], model: str, id_: str) -> None:
         self._chat = isinstance(body, Chat)
         self._options = body.stream_options or StreamOptions()
+        self._has_ids = bool(body.return_token_ids)
         self._choices = choices
         self._n = body.n or 1
         chat_object = "chat.completion.chunk" if body.stream else "chat.completion"
@@ -62,12 +63,17 @@ class Reply:
         return _entry(choice, content, choice.finish_reason)
 
     def _chunks(self, choice: Choice, start: int) -> Iterator[Json]:
+        has_prompt = self._has_ids and start == 0
+        prompt = {"prompt_token_ids": array("I", choice.prompt).tolist()} if has_prompt else {}
         if self._chat and start == 0:
             role = _entry(choice, {"delta": {"role": "assistant", "content": ""}}, None)
-            yield {"choices": [role]} | self._running_usage(choice, 0)
+            yield {"choices": [role]} | self._running_usage(choice, 0) | prompt
         text = _text(choice, start)
         content: Json = {"delta": {"content": text}} if self._chat else {"text": text}
         entry = _entry(choice, content, choice.finish_reason if choice.finished else None)
+        if self._has_ids:  # these only count the tokens, and stand for no text
+            entry |= {} if self._chat else prompt
+            entry["token_ids"] = list(range(start, choice.num_output_tokens))
         yield {"choices": [entry]} | self._running_usage(choice, choice.num_output_tokens)
 
     def _running_usage(self, choice: Choice, num_output_tokens: int) -> Json:

@@ -118,6 +118,7 @@ class StreamOptions(BaseModel):
 class Generation(EngineRequest):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
+    return_token_ids: bool | None = None
     n: int | None = Field(default=None, ge=1, le=16384)
     max_tokens: int | None = None
     min_tokens: int = Field(default=0, ge=0)

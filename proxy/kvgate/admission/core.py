@@ -118,6 +118,9 @@ class Admission:
         queue = waiting.queue_for(self._policies[request.tenant], self._now)
         return queue.profile.forecast_output_tokens(request)
 
+    def forecast_cached_tokens(self, request: Request) -> int:
+        return self._scheduler(request.model).cached_tokens(request)
+
     def submit(self, request: Request, now: float) -> None:
         """Queue a request, or raise a `Refusal`."""
         if self._draining:
@@ -165,7 +168,7 @@ class Admission:
         """Release whatever the request holds, and give what to charge for it.
 
         `usage` is for a completed answer; without it the charge is an estimate. A request that is
-        not running is charged nothing, so a second call is harmless.
+        not running, or whose prompt has not been computed, is charged nothing.
         """
         charge = self._scheduler(request.model).finish(request, now, usage)
         self._release(request.tenant, now)

@@ -117,7 +117,7 @@ class Request:
     shadow: bool = False  # start at once, and report what would have happened
     pools: frozenset[str] | None = None  # the only ones that can serve it; None for any
     exact_ids: bool = False  # its prompts are exactly what vLLM will see
-    is_estimate: bool = False  # its prompts may be longer than they really are
+    is_estimate: bool = False  # its prompts or its forced output may be shorter than they seem
     is_retry: bool = False  # its client says that it has sent it before
     member: str = ""  # who inside the tenant
     member_weight: float = 1.0
@@ -126,8 +126,8 @@ class Request:
     predicted_wait_seconds: float = 0.0
     held_seconds: dict[str, float] = field(default_factory=dict)  # by `Limit`
 
-    # The relay adds to this as events arrive: a call for each would cost too much.
-    num_events: int = 0
+    # The relay sets this as a stream's tokens arrive: a call for each would cost too much.
+    num_output_tokens: int = 0
     num_sequences: int = field(init=False)
     num_prompt_tokens: int = field(init=False)
 

@@ -62,6 +62,10 @@ class Scheduler:
         if self.engines.available:
             self._outage_ends_waits_at = math.inf
 
+    def cached_tokens(self, request: Request) -> int:
+        engines = self.engines.available
+        return max((engine.ledger.match(request).cached_tokens for engine in engines), default=0)
+
     def submit(self, request: Request, policy: TenantPolicy, now: float) -> None:
         queue = self.waiting.queue_for(policy, now)
         asked = math.inf if request.max_wait_seconds is None else request.max_wait_seconds
@@ -149,7 +153,7 @@ class Scheduler:
             engine.rest(now)
         else:  # the time lost on a failed replica was not spent in our queue
             run.ticket.deadline += now - run.started_at
-        request.num_events = 0
+        request.num_output_tokens = 0
         self.waiting.add(run.ticket, now, front=True)
 
     def finish(self, request: Request, now: float, usage: Usage | None) -> Usage:
@@ -289,12 +293,14 @@ class Scheduler:
         self._running_sequences[request.tenant] -= request.num_sequences
         if not self._running_sequences[request.tenant]:
             del self._running_sequences[request.tenant]
-        self.waiting.shares.stopped(queue, ticket, output_tokens, refund_prompt=refund_prompt)
-        if usage is None:
-            return Usage(ticket.num_prompt_tokens, output_tokens, ticket.num_cached_tokens)
+        self.waiting.shares.stopped(queue, ticket, output_tokens or 0, refund_prompt=refund_prompt)
+        if output_tokens is None:
+            return Usage(0, 0, 0)
+        usage = usage or Usage(ticket.num_prompt_tokens, output_tokens, is_estimate=True)
         cached = ticket.num_cached_tokens if usage.cached_tokens is None else usage.cached_tokens
         most = usage.prompt_tokens if run.max_cached_tokens is None else run.max_cached_tokens
-        return Usage(usage.prompt_tokens, output_tokens, min(cached, most))
+        is_estimate = usage.is_estimate or (usage.cached_tokens is None and min(cached, most) > 0)
+        return Usage(usage.prompt_tokens, output_tokens, min(cached, most), is_estimate)
 
     def _left_queue(self, ticket: Ticket, neighbours: list[Ticket], now: float) -> None:
         self._drop_seat(ticket)

@@ -20,7 +20,6 @@ class Profile:
     policy: TenantPolicy
     lengths: AnswerLengths = field(default_factory=AnswerLengths)
     returns: Returns = field(default_factory=Returns)
-    tokens_per_event: float = 1.0
 
     def forecast_output_tokens(self, request: Request) -> int:
         limit = request.max_tokens

@@ -4,8 +4,9 @@ from kvgate.api.codec import Body, Piece
 from kvgate.api.demand import Chat, Demand, Prompt, Trait
 from kvgate.api.errors import error_body, error_event, error_message
 from kvgate.api.fields import Json
-from kvgate.api.forward import slice_body, upstream_body
+from kvgate.api.forward import ask_for_tokens, slice_body, upstream_body
 from kvgate.api.media import make_ids_private
+from kvgate.api.output import Output
 from kvgate.api.parse import parse_request
 from kvgate.api.policy import FieldPolicy
 from kvgate.api.routes import API_OF_PATH, Api
@@ -22,12 +23,14 @@ __all__ = [
     "FieldPolicy",
     "Json",
     "LargeReply",
+    "Output",
     "OutputLimit",
     "Piece",
     "Prompt",
     "StreamError",
     "StreamReader",
     "Trait",
+    "ask_for_tokens",
     "check_window",
     "engine_gave_up",
     "error_body",

@@ -58,12 +58,15 @@ class Demand:
     user: str | None = None  # who the caller says that it acts for
     stream: bool = False
     wants_usage: bool = False  # the client itself asked for a stream's usage chunk
+    wants_running_usage: bool = False  # and for usage in every event
+    wants_ids: bool = False  # and for token ids
+    offers_ids: bool = True  # vLLM gives its tokens' ids if asked, and changes nothing else
     n: int = 1
     max_tokens: int | None = None
-    forced_output: bool = False
+    forced_output: bool = False  # the answer is likely to run to its limit
+    least_output_tokens: int = 1  # of each sequence, whatever the model does; up to its limit
     reads_cache: bool = True
     cache_salt: str | None = None
-    tokens_per_event: int = 1  # as the client asked
     hides_tokens: bool = False  # its stream can be silent while the engine works
 
     prompts: list[Prompt] = field(default_factory=list)

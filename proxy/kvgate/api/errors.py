@@ -1,5 +1,7 @@
 """Refusals in the shape of the API that was called."""
 
+import math
+
 import orjson
 
 from kvgate.api.fields import Json, as_object
@@ -31,7 +33,9 @@ def error_body(api: Api | None, refusal: Refusal, status: int) -> bytes:
 
 def error_event(api: Api, refusal: Refusal) -> bytes:
     """What ends a stream that has already had its 200."""
-    error = _error(api, refusal, refusal.outcome.status())
+    error = _error(api, refusal, refusal.status or refusal.outcome.status())
+    if refusal.retry_after_seconds is not None:  # it is too late for the header
+        error["error"]["message"] += f" (Retry-After: {math.ceil(refusal.retry_after_seconds)})"
     if api is Api.RESPONSES:
         # The API defines the flat fields, but OpenAI's SDK raises only on a nested `error`.
         error = {**error["error"], "type": "error", **error}

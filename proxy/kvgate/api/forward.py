@@ -1,7 +1,5 @@
 """The body that vLLM gets: the client's, with the few fields that are ours to set."""
 
-import hashlib
-
 import numpy as np
 import orjson
 
@@ -35,20 +33,35 @@ def upstream_body(
     if priority is not None:
         body["priority"] = priority
     if cache_salt is not None:
-        body["cache_salt"] = _salt(cache_salt, demand)
+        body["cache_salt"] = cache_salt
     if limit is not None and limit.lifted:
         body |= dict.fromkeys(api.wire.limit_fields)
     elif limit is not None and limit.lowered:
         _lower_limit(api, body, limit.max_tokens)
-    if demand.stream and not demand.wants_usage and api.wire.delta_mark is None:
-        options = {**(body.get("stream_options") or {}), "include_usage": True}
-        options.pop("continuous_usage_stats", None)  # asking for usage would switch it on
-        body["stream_options"] = options
+    if api.streams:
+        ask_for_tokens(demand, body)
     return body.pieces()
 
 
+def ask_for_tokens(demand: Demand, body: Body) -> None:
+    """Has a stream report its usage at its end, and its tokens as they come, if its API can.
+
+    Ids are asked for wherever they can be had. For running usage, some of vLLM's reasoning parsers
+    read the whole answer again at every token, and it says nothing while a parser holds text back.
+    """
+    if not demand.stream or demand.api.wire.delta_mark is not None:
+        return
+    options = {**(body.get("stream_options") or {}), "include_usage": True}
+    if not demand.wants_usage:
+        options.pop("continuous_usage_stats", None)  # asking for usage would switch it on
+    if demand.offers_ids:
+        body["return_token_ids"] = True
+    else:
+        options["continuous_usage_stats"] = True
+    body["stream_options"] = options
+
+
 def slice_body(
-    demand: Demand,
     token_ids: memoryview,
     *,
     model: str,
@@ -63,17 +76,10 @@ def slice_body(
         "max_tokens": 1,
         "request_id": request_id,
         "priority": priority,
-        "cache_salt": _salt(cache_salt, demand),
+        "cache_salt": cache_salt,
     }
     given = {name: value for name, value in body.items() if value is not None}
     return orjson.dumps(given, option=orjson.OPT_SERIALIZE_NUMPY)
-
-
-def _salt(tenants: str | None, demand: Demand) -> str | None:
-    clients = demand.cache_salt
-    if tenants is None or clients is None:
-        return tenants or clients
-    return hashlib.sha256(f"{tenants}\0{clients}".encode()).hexdigest()
 
 
 def _lower_limit(api: Api, body: Json, max_tokens: int) -> None:

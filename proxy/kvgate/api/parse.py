@@ -1,5 +1,6 @@
 """From a request body to its demand."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -27,6 +28,7 @@ _RARE_OUTPUT_FIELDS = (
     "logit_bias",
     "allowed_token_ids",
 )
+_OTHER_ENDINGS = ("stop", "stop_token_ids", "response_format", "structured_outputs", "tools")
 
 
 def parse_request(
@@ -50,7 +52,7 @@ def _read_engine_fields(demand: Demand, policy: FieldPolicy) -> None:
     body = demand.body
     if demand.api.generates:
         _read_output(demand)
-    demand.user = _read_user(demand)
+    demand.user = read_user(demand)
     demand.cache_salt = optional(body, "cache_salt", str)
     if demand.cache_salt == "":
         raise must_be("a string that is not empty", "cache_salt")
@@ -72,7 +74,7 @@ def _measure_media(demand: Demand, namespace: str | None) -> None:
     demand.media_namespace = namespace
 
 
-def _read_user(demand: Demand) -> str | None:
+def read_user(demand: Demand) -> str | None:
     body = demand.body
     try:
         if demand.api.wire.is_anthropic:
@@ -168,9 +170,23 @@ def _read_sampling(demand: Demand, *, echo_scores_prompt: bool) -> None:
             demand.n = max(demand.n, take_int(body, "best_of", minimum=1) or 1)
     scores_prompt = take_bool(body, "echo") and echo_scores_prompt
     demand.reads_cache = not scores_prompt and body.get("prompt_logprobs") is None
+    read_stream_options(demand)
+    prompts.read_truncation(demand, default_side="left")
+
+
+def read_stream_options(demand: Demand) -> None:
+    """What the client itself has asked a stream to report."""
+    body = demand.body
     if options := optional(body, "stream_options", dict):
         demand.wants_usage = take_bool(options, "include_usage")
-    prompts.read_truncation(demand, default_side="left")
+        with _left_to_vllm():
+            is_running = take_bool(options, "continuous_usage_stats")
+            demand.wants_running_usage = is_running and demand.wants_usage
+    demand.wants_ids = take_bool(body, "return_token_ids")
+    # With ids, vLLM echoes no text. Where reasoning is hidden, it gives none.
+    demand.offers_ids = not take_bool(body, "echo")
+    with _left_to_vllm():
+        demand.offers_ids &= take_bool(body, "include_reasoning", default=True)
 
 
 @contextmanager
@@ -199,6 +215,8 @@ def _read_output(demand: Demand) -> None:
 
     if demand.max_tokens is not None and min_tokens > demand.max_tokens:
         raise must_be(f"at most the output limit, {demand.max_tokens}", "min_tokens")
+    if demand.api.wire.delta_mark is None:
+        demand.least_output_tokens = max(demand.least_output_tokens, min_tokens)
     demand.forced_output |= min_tokens > _SMALL_MIN_TOKENS or min_tokens == demand.max_tokens
 
 
@@ -207,12 +225,13 @@ def _read_rare_output_fields(demand: Demand) -> int:
     body, may_ignore = demand.body, demand.api.wire.delta_mark is not None
     with _left_to_vllm():
         if not may_ignore:
-            demand.tokens_per_event = take_int(body, "stream_interval", minimum=1) or 1
+            demand.hides_tokens = (take_int(body, "stream_interval", minimum=1) or 1) > 1
     with _left_to_vllm():
-        demand.hides_tokens = not take_bool(body, "include_reasoning", default=True)
-    demand.hides_tokens |= demand.tokens_per_event > 1
+        demand.hides_tokens |= not take_bool(body, "include_reasoning", default=True)
     with _left_to_vllm(may_ignore):
         demand.forced_output = take_bool(body, "ignore_eos")
+    if demand.forced_output and not (may_ignore or any(map(body.get, _OTHER_ENDINGS))):
+        demand.least_output_tokens = sys.maxsize
     demand.forced_output |= bool(body.get("logit_bias") or body.get("allowed_token_ids"))
     with _left_to_vllm(may_ignore):
         return take_int(body, "min_tokens", minimum=0) or 0

@@ -51,6 +51,10 @@ class Api(StrEnum):
         return _FORMATS[self].prompt_field is not None
 
     @property
+    def streams(self) -> bool:
+        return self.generates and self is not Api.CHAT_BATCH
+
+    @property
     def generates(self) -> bool:
         return bool(_FORMATS[self].limit_fields)
 

@@ -1,8 +1,8 @@
-"""Follows a server-sent event stream on its way to the client.
+"""Follows an event stream on its way to the client, and takes out what only we asked for.
 
 Nearly every chunk is one whole event with a token in it, and is counted without being parsed.
-A few substring searches pick out the rest. The model's text can at worst send a chunk the slow
-way, where only the parsed JSON decides what it is.
+A few substring searches pick out the rest. The model's text cannot pass for any of their marks,
+since no JSON string holds a bare quote or a line break.
 """
 
 import re
@@ -12,12 +12,14 @@ from kvgate.admission.messages import Usage
 from kvgate.api.demand import Demand
 from kvgate.api.errors import ANTHROPIC_ERROR_TYPES
 from kvgate.api.fields import Json, as_object
-from kvgate.api.routes import Api
-from kvgate.api.usage import engine_gave_up, load_object, read_usage, with_limited_cached
+from kvgate.api.output import Output
+from kvgate.api.usage import is_given_up, limit_cached, load_object, read_usage, rewritten
 
 _EVENT_END = re.compile(rb"\n\r?\n")
 _DATA_LINE = re.compile(rb"^data: ?([^\r\n]*)", re.MULTILINE)
-_UNUSUAL = re.compile(rb'"(?:error"|abort"|usage"(?!:null))')
+_UNUSUAL = re.compile(rb'"(?:error"|abort"|usage"(?!:null)|token_ids":(?!null))')
+_IDS = re.compile(rb',"token_ids":\[([^\]]+)\]')
+_PROMPT_IDS = b',"prompt_token_ids":['
 _STATUS_OF_TYPE = {kind: status for status, kind in ANTHROPIC_ERROR_TYPES.items()}
 
 # vLLM sends these while the request may still be queued.
@@ -32,51 +34,51 @@ class StreamError:
 
 class StreamReader:
     def __init__(self, demand: Demand, max_cached_tokens: int | None = None) -> None:
-        self.num_events = 0  # of output; none until prefill has ended
-        self.usage: Usage | None = None
+        self.output = Output(demand.api)
+        self.usage: Usage | None = None  # once the stream has ended
         self.done = False
         self.gave_up = False  # the engine ended an answer early, and reported no error
         self.error: StreamError | None = None
         self.max_cached_tokens = max_cached_tokens  # for the client to see; `usage` stays vLLM's
         self._api = demand.api
-        self._wants_usage = demand.wants_usage
+        self._n = demand.n
+        self._hides_tokens = demand.hides_tokens
+        self._hides_usage = not demand.wants_usage
+        self._hides_running_usage = not (demand.offers_ids or demand.wants_running_usage)
+        self._hides_ids = not demand.wants_ids
         self._delta_mark = demand.api.wire.delta_mark
-        self._tokens_per_event = demand.tokens_per_event
-        # Each choice opens with one token, whatever the interval, and a chat with its role too.
-        self._num_opening_events = demand.n * (2 if demand.api is Api.CHAT else 1)
         self._partial_event = bytearray()
         self._usage_so_far: Json = {}
 
-    @property
-    def progress(self) -> int:
-        """The events so far, counting one as several if the client asked for that."""
-        if self._tokens_per_event == 1:
-            return self.num_events
-        later = max(0, self.num_events - self._num_opening_events)
-        return self.num_events + later * (self._tokens_per_event - 1)
-
     def feed(self, chunk: bytes) -> bytes:
         """The whole events that `chunk` completes, as the client is to get them."""
-        if not self._partial_event and self._count_ordinary(chunk):
-            return chunk
-        return self._feed_slowly(chunk)
+        if self._partial_event or (passed := self._ordinary(chunk)) is None:
+            return self._feed_slowly(chunk)
+        return passed
 
-    def _count_ordinary(self, events: bytes) -> bool:
-        """Count the events if each is whole and carries nothing but output."""
-        if not events.endswith(b"}\n\n"):
-            return False
+    def _ordinary(self, events: bytes) -> bytes | None:
+        """None unless the answer is under way, and each event is whole and has only output."""
+        output = self.output
+        if not (output.num_events and events.endswith(b"}\n\n")):
+            return None
         num_events = events.count(b"\n\n")
         if self._delta_mark is not None:
-            ordinary = events.count(self._delta_mark) == num_events
-        else:
-            ordinary = (
-                events.startswith(b"data:")
-                and (num_events == 1 or events.count(b"}\n\ndata:") == num_events - 1)
-                and not _UNUSUAL.search(events)
-            )
-        if ordinary:
-            self.num_events += num_events
-        return ordinary
+            if events.count(self._delta_mark) != num_events:
+                return None
+        elif output.num_told_tokens:
+            parts = _IDS.split(events)
+            if not len(parts) // 2 == num_events == events.count(b'"finish_reason":null'):
+                return None
+            if b'"delta":{}' in events or _PROMPT_IDS in events:
+                return None
+            output.num_events += num_events
+            output.num_told_tokens += b",".join(parts[1::2]).count(b",") + 1
+            return b"".join(parts[::2]) if self._hides_ids else events
+        elif _UNUSUAL.search(events) or (b"}\n\n" + events).count(b"}\n\ndata:") != num_events:
+            return None
+        output.num_events += num_events
+        output.add_text(events)
+        return events
 
     def _feed_slowly(self, chunk: bytes) -> bytes:
         buffer = self._partial_event
@@ -87,47 +89,75 @@ class StreamReader:
             events.append(bytes(buffer[start:end]))
             start = end
         del buffer[:start]
-        passed = [event for event in events if self._count_ordinary(event) or self._read(event)]
-        return b"".join(passed if self.max_cached_tokens is None else map(self._limited, passed))
+        return b"".join([self._ordinary(event) or self._read(event) for event in events])
 
-    def _limited(self, event: bytes) -> bytes:
-        assert self.max_cached_tokens is not None
-        if b'"usage"' not in event or not (line := _DATA_LINE.search(event)):
-            return event
-        data = with_limited_cached(self._api, line[1], self.max_cached_tokens)
-        return event[: line.start(1)] + data + event[line.end(1) :]
-
-    def _read(self, event: bytes) -> bool:
-        """Take note of one event. False if the client must not see it."""
+    def _read(self, event: bytes) -> bytes:
+        """Takes note of one event, and gives it as the client is to get it."""
+        event, num_prompt_ids = self._without_prompt_ids(event)
         data = b"\n".join(_DATA_LINE.findall(event))
         if not data:
-            return True  # a keep-alive comment
+            return event  # a keep-alive comment
         if data == b"[DONE]":
             self._finish()
-            return True
-        payload = load_object(data)
+            return event
+        payload, is_changed = load_object(data), False
         if payload.get("error") or "error" in (payload.get("type"), payload.get("object")):
             self.error = _read_error(payload.get("error") or payload)
-        elif self._delta_mark is None:
-            self.gave_up |= engine_gave_up(data)
-            return self._read_completion_chunk(payload)
-        else:
-            self._read_typed_event(payload)
-        return True
+        elif self._delta_mark is not None:
+            self._read_typed_event(payload, data)
+        elif choices := _choices(payload):
+            self.gave_up |= is_given_up(payload)
+            self._read_choices(payload, choices, data, num_prompt_ids)
+            if self._hides_ids and all(map(_has_only_ids, choices)):
+                return b""  # vLLM would not have sent it to the client
+            is_changed = self._take_out_ours(payload, choices)
+        elif usage := as_object(payload.get("usage")):
+            self.usage = read_usage(self._api, usage)
+            if self._hides_usage:
+                return b""
+        if self.max_cached_tokens is not None:
+            is_changed |= limit_cached(self._api, payload, self.max_cached_tokens)
+        if is_changed and (line := _DATA_LINE.search(event)) and line[1] == data:
+            return event[: line.start(1)] + rewritten(payload, data) + event[line.end(1) :]
+        return event
 
-    def _read_completion_chunk(self, payload: Json) -> bool:
-        usage = as_object(payload.get("usage"))
-        self._usage_so_far = usage or self._usage_so_far
-        if payload.get("choices") or not usage:
-            self.num_events += 1
-            return True
-        self.usage = read_usage(self._api, usage)
-        return self._wants_usage
+    def _without_prompt_ids(self, event: bytes) -> tuple[bytes, int]:
+        """Parsing those of a long prompt would cost as much as all the rest of its request."""
+        start = event.find(_PROMPT_IDS) if self._hides_ids and self._delta_mark is None else -1
+        if start < 0 or (end := event.find(b"]", start)) < 0:
+            return event, 0
+        return event[:start] + event[end + 1 :], event.count(b",", start, end)
 
-    def _read_typed_event(self, payload: Json) -> None:
-        kind = payload.get("type")
+    def _read_choices(
+        self, payload: Json, choices: list[Json], data: bytes, num_prompt_ids: int
+    ) -> None:
+        output, told_before = self.output, self.output.num_told_tokens
+        for choice in choices:
+            index = choice["index"] if isinstance(choice.get("index"), int) else 0
+            prompt_ids = payload.get("prompt_token_ids") or choice.get("prompt_token_ids")
+            if num_tokens := len(prompt_ids) if isinstance(prompt_ids, list) else num_prompt_ids:
+                output.add_prompt(index // self._n, num_tokens)
+            if isinstance(ids := choice.get("token_ids"), list):
+                output.num_told_tokens += len(ids)
+        if usage := read_usage(self._api, payload.get("usage")):
+            self._usage_so_far = payload["usage"]
+            output.add_running_usage(index, index // self._n, usage)
+        if output.num_told_tokens > told_before or (not told_before and output.add_text(data)):
+            output.num_events += 1
+        # A chat's role comes with its first token, and is all that shows of hidden reasoning.
+        output.has_begun |= self._hides_tokens or output.num_events > 0 or b'"tool_calls"' in data
+
+    def _take_out_ours(self, payload: Json, choices: list[Json]) -> bool:
+        ours = [(payload, "usage")] if self._hides_running_usage else []
+        if self._hides_ids:
+            keys = ("token_ids", "prompt_token_ids")
+            ours += [(holder, key) for holder in (payload, *choices) for key in keys]
+        return bool([holder.pop(key) for holder, key in ours if holder.get(key) is not None])
+
+    def _read_typed_event(self, payload: Json, data: bytes) -> None:
+        kind, output = str(payload.get("type")), self.output
         response = as_object(payload.get("response"))
-        if kind in ("response.completed", "response.incomplete"):
+        if kind in ("response.completed", "response.incomplete", "response.cancelled"):
             self._usage_so_far = as_object(response.get("usage"))
             self.gave_up = response.get("status") == "cancelled"
             self._finish()
@@ -137,15 +167,35 @@ class StreamReader:
             self._finish()
         elif kind == "message_delta":
             self._usage_so_far |= as_object(payload.get("usage"))
+            self.gave_up = as_object(payload.get("delta")).get("stop_reason", "") is None
         elif kind not in _BEFORE_OUTPUT:
-            self.num_events += 1
-            if kind == "message_start":
+            output.has_begun = True
+            if kind.endswith("delta"):
+                output.num_events += 1
+                output.add_text(data)
+            elif kind == "message_start":
                 self._usage_so_far = as_object(as_object(payload.get("message")).get("usage"))
+                if usage := read_usage(self._api, self._usage_so_far):
+                    output.add_prompt(0, usage.prompt_tokens)
+                    output.cached_tokens = usage.cached_tokens
 
     def _finish(self) -> None:
         self.done = True
         if self.error is None and self.usage is None:
             self.usage = read_usage(self._api, self._usage_so_far)
+
+
+def _choices(payload: Json) -> list[Json]:
+    choices = payload.get("choices")
+    return [each for each in choices if isinstance(each, dict)] if isinstance(choices, list) else []
+
+
+def _has_only_ids(choice: Json) -> bool:
+    """As for a token that a parser holds back."""
+    if (ids := choice.get("token_ids")) is None:
+        return False
+    is_empty = choice["delta"] == {} if "delta" in choice else not (ids or choice.get("text"))
+    return is_empty and not (choice.get("finish_reason") or choice.get("logprobs"))
 
 
 def _read_error(error: object) -> StreamError:

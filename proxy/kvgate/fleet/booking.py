@@ -12,7 +12,7 @@ from time import monotonic
 from kvgate.admission import Admission, Decision, Limit, Refuse, Request, Slice, Start, Usage
 from kvgate.outcome import Refusal
 from kvgate.settings import Tenant
-from kvgate.tenancy import Grant, Quotas
+from kvgate.tenancy import Grant, Quotas, Size
 from kvgate.tenancy.usage import Meter
 
 NOTHING = Usage(0, 0)
@@ -27,6 +27,15 @@ class Bookings:
         self.listeners: dict[Request, Callable[[Decision], None]] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
+
+    @property
+    def keeps_usage(self) -> bool:
+        return self._meter is not None
+
+    @property
+    def secret(self) -> str:
+        """The deployment's, if it has a place to keep one."""
+        return self._meter.secret if self._meter else ""
 
     @contextmanager
     def charged_early(self, tenant: Tenant) -> Iterator[None]:
@@ -48,24 +57,31 @@ class Bookings:
     def check_room(self, tenant: Tenant, member: str, model: str, num_bytes: int) -> None:
         self.admission.check_room(tenant.name, model, num_bytes, member, tenant.member_weight)
 
-    def keep_usage(self, tenant: Tenant, member: str, model: str, usage: Usage) -> None:
-        if self._meter and usage.prompt_tokens:
+    def settle(
+        self, tenant: Tenant, member: str, model: str, grant: Grant | None, usage: Usage | None
+    ) -> None:
+        """`usage` is None for a request that vLLM did nothing for."""
+        if grant is not None:
+            grant.settle(usage or NOTHING)
+        if self._meter and usage is not None:
             self._meter.add(tenant, member, model, usage)
 
     def quota_headers(self, tenant: Tenant) -> dict[str, str]:
         return self.quotas.headers(tenant)
 
-    async def charge_request_only(self, tenant: Tenant, deadline: float) -> None:
-        """For a call that is not counted in tokens: it is one request, and holds nothing."""
-        grant = await self.quotas.reserve(
+    async def take_unqueued(
+        self, tenant: Tenant, member: str, most_tokens: int, deadline: float
+    ) -> Grant:
+        """For a call that is not counted first. With no `most_tokens`, it takes no engine."""
+        is_work = most_tokens > 0
+        return await self.quotas.reserve(
             tenant,
-            prompt_tokens=0,
-            output_tokens=0,
-            forced=False,
-            num_sequences=0,
+            Size(prompt_tokens=is_work, most_tokens=most_tokens),
+            num_sequences=int(is_work),
             max_wait_seconds=max(deadline - monotonic(), 0),
+            passes_queue=is_work,
+            member=member,
         )
-        grant.settle(NOTHING)
 
     def poll(self, now: float) -> None:
         """Hand out the core's decisions. Call after every event that it is told of."""
@@ -96,6 +112,7 @@ class Booking:
         self.request = request
         self.waited_seconds = 0.0  # for quota and room, once it has both
         self.held_seconds = 0.0  # the same once it is closed, however it ended, slices included
+        self.sliced_usage: Usage | None = None  # what vLLM has computed of it in slices
         self._bookings = bookings
         self._admission = bookings.admission
         self._tenant = tenant
@@ -107,20 +124,22 @@ class Booking:
         self._decision: Decision | None = None
         self._waiter: asyncio.Future[None] | None = None
 
-    async def take_quota(self) -> None:
+    async def take_quota(self, size: Size) -> None:
+        """`size` has what the count has shown, and the core adds its forecasts."""
         request, most = self.request, self.request.num_sequences
         for holder in self._tenant.holders:
             most = min(most, holder.max_concurrent or most)
+        size.output_tokens = self._admission.forecast_output_tokens(request)
+        if self._tenant.cached_token_weight < 1:
+            size.cached_tokens = self._admission.forecast_cached_tokens(request)
         self._grant = await self._bookings.quotas.reserve(
             self._tenant,
-            prompt_tokens=request.num_prompt_tokens,
-            output_tokens=self._admission.forecast_output_tokens(request),
-            forced=request.forced_output,
+            size,
             # A list of prompts beyond the limit runs by itself.
             num_sequences=max(request.n, most),
             max_wait_seconds=0 if request.shadow else max(self._deadline - self._began_at, 0),
             num_bytes=request.num_bytes,
-            may_be_too_large=len(request.prompts) == 1 and not request.is_estimate,
+            may_be_too_large=len(request.prompts) == 1,
             member=request.member,
             held_seconds=request.held_seconds,
         )
@@ -147,47 +166,55 @@ class Booking:
         else:
             self._stop_waiting(now)
             self.waited_seconds, self._has_room = now - self._began_at, True
+            if self._grant is not None and not self.request.shadow:
+                self._grant.check()
         if isinstance(decision, Slice):
             self._held_since = now
         return decision
 
     def sliced(self, usage: Usage | None) -> None:
+        if usage is not None:  # each slice holds the ones before it
+            cached_tokens = (self.sliced_usage or usage).cached_tokens
+            self.sliced_usage = Usage(usage.prompt_tokens, 0, cached_tokens)
         now = monotonic()
         self._admission.sliced(self.request, now, usage)
         self._bookings.poll(now)
 
-    def advance(self, num_events: int) -> None:
-        """Report a stream's progress."""
+    def advance(self, num_output_tokens: int) -> None:
+        """Report a stream's progress, from its first token on."""
         request = self.request
-        if self._submitted and not request.num_events:
+        if self._submitted and not request.num_output_tokens:
             now = monotonic()
             self._admission.first_output(request, now)
             self._bookings.poll(now)
-        request.num_events = num_events
+        request.num_output_tokens = num_output_tokens or 1
 
     def requeue(self, *, busy: bool) -> None:
-        now, self._has_room = monotonic(), False
+        now, self._has_room, self.sliced_usage = monotonic(), False, None
         self._stop_waiting(now)
         self._held_since = now
         self._admission.requeue(self.request, now, busy=busy)
         self._bookings.poll(now)
 
-    def close(self, usage: Usage | None, *, is_free: bool) -> Usage:
-        """Releases everything, and gives the charge. `usage` is vLLM's, of a completed answer."""
-        now, charge, request = monotonic(), NOTHING, self.request
+    def release(self, usage: Usage | None, *, is_computed: bool = False) -> Usage | None:
+        """Gives up its place or its room, and gives what it has used. `settle` must follow.
+
+        `usage` is that of a completed answer. `is_computed` says that its prompt certainly was.
+        """
+        now, request, used = monotonic(), self.request, NOTHING
         self._stop_waiting(now, Limit.PREFILL if self._has_room else None)
-        try:
-            if self._submitted:
-                self._submitted = False
-                del self._bookings.listeners[self.request]
-                used = self._admission.finish(self.request, now, usage)
-                charge = NOTHING if is_free else used
-        finally:
-            if self._grant is not None:
-                self._grant.settle(charge)
-            self._bookings.keep_usage(self._tenant, request.member, request.model, charge)
+        if self._submitted:
+            self._submitted = False
+            del self._bookings.listeners[request]
+            used = self._admission.finish(request, now, usage)
             self._bookings.poll(now)
-        return charge
+        if used.prompt_tokens:
+            return used
+        return Usage(request.num_prompt_tokens, 0, None, True) if is_computed else self.sliced_usage
+
+    def settle(self, usage: Usage | None) -> None:
+        request = self.request
+        self._bookings.settle(self._tenant, request.member, request.model, self._grant, usage)
 
     def _stop_waiting(self, now: float, cause: Limit | None = None) -> None:
         if self._held_since is not None:

@@ -2,23 +2,23 @@
 
 import asyncio
 import random
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Coroutine
 from datetime import UTC, datetime
 from enum import Enum, auto
 from time import monotonic
+from typing import Any
 
 from aiohttp import web
 
 from kvgate.admission import Usage
-from kvgate.api import Api
+from kvgate.api import Api, Output
 from kvgate.fleet.booking import Booking
 from kvgate.gateway.config import Config
 from kvgate.gateway.memory import Holding
-from kvgate.outcome import Outcome, Refusal
+from kvgate.outcome import Outcome
 from kvgate.settings import Tenant
 from kvgate.telemetry import Record
-from kvgate.telemetry.held import COUNTING, add_booked, add_held
+from kvgate.telemetry.held import COUNTING, add_held
 from kvgate.telemetry.spans import Trace
 from kvgate.turns import Caller
 from kvgate.upstream import Replica
@@ -59,15 +59,25 @@ class Exchange:
         self.booking: Booking | None = None
         self.replica: Replica | None = None  # while a call to it is in flight
         self.stream: web.StreamResponse | None = None  # once its status has been sent
+        self.has_begun = False  # the client has had some of an answer, so there is no other try
+        self.sent_at = self.arrived_at  # when the client last had bytes
         self.last_bytes = b""  # of the stream, to be written with its end
         self.usage: Usage | None = None  # vLLM's, of a completed answer
-        self.judgement: asyncio.Task[None] | None = None  # in shadow mode
+        self.output: Output | None = None  # of a stream
+        self.max_cached_tokens: int | None = None  # what vLLM finds beyond this is our slices
+        self.tasks: list[asyncio.Task[None]] = []  # that its record has to wait for
         self.awaiting = Awaiting.OURSELVES
         self.since = self.arrived_at
         self.trace: Trace | None = None
         self._step_began_at = self.arrived_at
+        self._is_chunked = False
         self._task = asyncio.current_task()
         self._interruption: Exception | None = None
+
+    @property
+    def is_unknown_work(self) -> bool:
+        """On a route that we do not know, a POST may use the engine. A GET reads what is stored."""
+        return self.api is None and self.http.method == "POST"
 
     def elapsed_ms(self) -> float:
         return round((monotonic() - self.arrived_at) * 1000, 1)
@@ -97,35 +107,23 @@ class Exchange:
         self._task = None
         self.record.duration_ms = self.elapsed_ms()
 
-    @contextmanager
-    def holding(self, booking: Booking) -> Iterator[None]:
-        """Leaving this, by whatever way, releases the booking and notes the charge."""
-        self.booking, has_failed = booking, False
+    def afterwards(self, work: Coroutine[Any, Any, None]) -> None:
+        self.tasks.append(asyncio.create_task(work))
+
+    async def open(self, response: web.StreamResponse) -> None:
+        """Sends the status and the headers."""
+        self.stream, self.record.status, self.sent_at = response, response.status, monotonic()
         try:
-            yield
-        except Refusal:
-            has_failed = True
-            raise
-        finally:
-            self.booking = None
-            outcome = self.record.outcome
-            # A client pays for what it broke off, but not for what failed with no answer.
-            is_free = (has_failed or outcome is Outcome.UPSTREAM_ERROR) and self.stream is None
-            is_free |= outcome is Outcome.UPSTREAM_REFUSED
-            self.note_usage(booking.close(self.usage, is_free=is_free))
-            self._note_wait(booking)
+            await response.prepare(self.http)
+        except ConnectionError:
+            raise ClientGone from None
+        self._is_chunked = "Transfer-Encoding" in response.headers
 
-    def _note_wait(self, booking: Booking) -> None:
-        record, request = self.record, booking.request
-        if not record.shadow:
-            record.predicted_wait_ms = round(request.predicted_wait_seconds * 1000, 1)
-            add_booked(record.held_ms, request.held_seconds, booking.held_seconds)
-
-    def note_usage(self, usage: Usage) -> None:
-        record = self.record
-        record.prompt_tokens, record.output_tokens = usage.prompt_tokens, usage.output_tokens
-        record.cached_tokens = min(usage.cached_tokens or 0, usage.prompt_tokens)
-        record.usage_estimated = self.usage is None and usage.prompt_tokens > 0
+    def write(self, data: bytes) -> None:
+        """Straight to the socket, past aiohttp's coroutines. The headers must have left."""
+        if (transport := self.http.protocol.transport) is None or transport.is_closing():
+            raise ClientGone
+        transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._is_chunked else data)
 
     def interrupt(self, reason: Exception) -> None:
         """Cancel whatever the exchange awaits, so that it can raise `reason` instead."""

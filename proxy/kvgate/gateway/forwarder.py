@@ -8,7 +8,7 @@ from time import monotonic
 from aiohttp import web
 
 from kvgate.admission import Slice, Start
-from kvgate.api import Piece, StreamReader
+from kvgate.api import Demand, Piece, StreamReader
 from kvgate.fleet.booking import Booking
 from kvgate.fleet.catalog import pools_of
 from kvgate.fleet.replicas import Fleet, Pool
@@ -28,23 +28,28 @@ _MAX_FAILURES = 3
 
 
 class _Tries:
-    """The failures of one request."""
+    """The failures of one request. Those of a replica that is then set aside are not its own."""
 
     def __init__(self) -> None:
         self._failed: list[Replica] = []
         self._dropped: set[Replica] = set()
 
     def next(self, replica: Replica, bounce: Bounce, replicas: list[Replica]) -> list[Replica]:
-        """The replicas that are worth another try. Raises if there are none."""
-        self._failed.append(replica)
+        """Those that are worth another try, now or once they are back. Raises if none is up."""
+        if replica.up:
+            self._failed.append(replica)
         if bounce.was_dropped:
             self._dropped.add(replica)
         if len(self._dropped) > 1:  # one may be bad luck
             raise Crash(bounce.message, was_alone=bounce.was_alone)
-        choices = [each for each in replicas if each.up and each not in self._failed]
-        if not choices and bounce.maybe_stale and len(self._failed) == 1 and replica.up:
-            choices = [replica]
-        if not choices or len(self._failed) >= _MAX_FAILURES:
+        choices = [each for each in replicas if each not in self._failed]
+        if (
+            not any(each.up for each in choices)
+            and bounce.maybe_stale
+            and self._failed == [replica]
+        ):
+            choices.append(replica)
+        if not any(each.up for each in choices) or len(self._failed) >= _MAX_FAILURES:
             raise bounce
         return choices
 
@@ -71,9 +76,9 @@ class Forwarder:
         replicas: list[Replica],
         body: list[Piece],
         headers: dict[str, str],
-        reader: StreamReader | None,
+        demand: Demand | None,
     ) -> web.StreamResponse:
-        """Past the queue, to the least busy of `replicas`."""
+        """Past the queue, to the least busy of `replicas`. With no `demand`, no stream is read."""
         if not exchange.record.shadow:
             self._crashes.check(exchange.digest, monotonic())
         tries, choices = _Tries(), replicas
@@ -81,6 +86,7 @@ class Forwarder:
             while True:
                 replica = least_busy(choices)
                 relay = Relay(exchange, self._replies, replica, replica.engines[0])
+                reader = StreamReader(demand) if demand else None
                 try:
                     return await relay.run([*body], headers, reader)
                 except Bounce as bounce:
@@ -122,6 +128,10 @@ class Forwarder:
         self, exchange: Exchange, job: Job, pool: Pool, start: Start, headers: dict[str, str]
     ) -> web.StreamResponse:
         headers |= job.headers_for(pool.replica, exchange)
+        exchange.max_cached_tokens = start.max_cached_tokens
+        if job.supplies_limit and (default := await pool.replica.default_max_tokens()):
+            job.limit.max_tokens = min(job.limit.max_tokens, default)
+            exchange.record.lowered_max_tokens = job.limit.max_tokens
         while True:
             relay = Relay(exchange, self._replies, pool.replica, pool.engine)
             relay.may_lift_limit, relay.on_open = (

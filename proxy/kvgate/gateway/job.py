@@ -10,6 +10,7 @@ from kvgate.gateway.exchange import Exchange
 from kvgate.outcome import Outcome, Refusal
 from kvgate.settings import ContextOverflow, Tenant
 from kvgate.telemetry import Metrics
+from kvgate.tenancy import Size
 from kvgate.upstream import Replica
 from kvgate.upstream.discovery import MESSAGES_SALT_SINCE, REPEATED_IDS_SINCE
 
@@ -26,12 +27,31 @@ class Job:
     counted: Counted
     limit: OutputLimit
     request: Request
+    cache_salt: str | None
+
+    @property
+    def size(self) -> Size:
+        request, least_output = self.request, self.demand.least_output_tokens
+        # Where the prompt is an estimate, so is the room that is left for the answer.
+        least_output = min(least_output if self.counted.exact else 1, self.limit.max_tokens)
+        return Size(
+            prompt_tokens=request.num_prompt_tokens,
+            least_prompt_tokens=self.counted.least_tokens,
+            least_output_tokens=least_output * (request.num_sequences if least_output > 1 else 1),
+            most_tokens=self.counted.is_unpriced * self.target.window * len(request.prompts),
+        )
 
     @property
     def may_lift_limit(self) -> bool:
         """Whether we have set a limit without knowing the room, in an API that needs none."""
         is_optional = self.demand.api in (Api.CHAT, Api.CHAT_BATCH, Api.RESPONSES)
         return self.limit.lowered and not self.counted.exact and is_optional
+
+    @property
+    def supplies_limit(self) -> bool:
+        """Whether our limit stands in for the model's own default, which may be lower."""
+        is_default = self.demand.max_tokens is None and self.demand.api is not Api.COMPLETIONS
+        return self.limit.lowered and is_default
 
     def lift_limit(self, exchange: Exchange) -> None:
         self.limit = OutputLimit(self.limit.max_tokens, lifted=True)
@@ -47,7 +67,7 @@ class Job:
             limit=self.limit,
             priority=self._priority(replica),
             request_id=request_id,
-            cache_salt=self.tenant.cache_salt,
+            cache_salt=self.cache_salt,
         )
 
     def headers_for(self, replica: Replica, exchange: Exchange) -> dict[str, str]:
@@ -61,12 +81,11 @@ class Job:
 
     def slice_for(self, replica: Replica, request_id: str, num_tokens: int) -> bytes:
         return slice_body(
-            self.demand,
             memoryview(self.request.prompts[0])[: num_tokens * TOKEN_BYTES],
             model=self.target.name,
             priority=self._priority(replica),
             request_id=f"{request_id}-slice-{num_tokens}",
-            cache_salt=self.tenant.cache_salt,
+            cache_salt=self.cache_salt,
         )
 
     def drop_body(self, exchange: Exchange) -> None:
@@ -91,6 +110,7 @@ def make_job(
     target: Target,
     counter: Counter,
     counted: Counted,
+    cache_salt: str | None,
 ) -> Job:
     demand.prompts = []  # the body has the same text, and takes less room
     exchange.record.counted_tokens = counted.num_tokens
@@ -110,6 +130,7 @@ def make_job(
     if is_merged := len(counted.prompts) > _MAX_BOOKED_PROMPTS and not demand.api.generates:
         starts = range(_MAX_BOOKED_PROMPTS)
         counted.prompts = [b"".join(counted.prompts[i::_MAX_BOOKED_PROMPTS]) for i in starts]
+    may_end_early = demand.forced_output and demand.least_output_tokens < limit.max_tokens
     request = Request(
         tenant=tenant.name,
         model=target.model,
@@ -119,7 +140,7 @@ def make_job(
         stream=demand.stream,
         hides_tokens=demand.hides_tokens,
         forced_output=demand.forced_output,
-        cache_namespace=_cache_namespace(target.adapter, tenant.cache_salt, demand.cache_salt),
+        cache_namespace=_cache_namespace(target.adapter, cache_salt),
         reads_cache=demand.reads_cache,
         num_bytes=demand.num_bytes + sum(map(len, counted.prompts)),
         shadow=exchange.record.shadow,
@@ -127,12 +148,12 @@ def make_job(
         member=exchange.record.member or "",
         member_weight=tenant.member_weight,
         exact_ids=counted.exact and not is_merged,
-        is_estimate=is_merged or not counted.exact,
+        is_estimate=is_merged or not counted.exact or may_end_early,
         is_retry=exchange.http.headers.get("x-stainless-retry-count", "0") != "0",
     )
     exchange.num_sequences, exchange.may_be_silent = request.num_sequences, demand.hides_tokens
     exchange.hold(request.num_bytes)
-    return Job(tenant, demand, target, counter, counted, limit, request)
+    return Job(tenant, demand, target, counter, counted, limit, request, cache_salt)
 
 
 def _pools(demand: Demand, target: Target) -> frozenset[str] | None:

@@ -2,13 +2,16 @@
 
 import asyncio
 import logging
+from functools import partial
+from typing import cast
 
 from aiohttp import web
 
 from kvgate.api import error_event
 from kvgate.fleet.booking import Booking, Bookings
 from kvgate.fleet.replicas import Fleet
-from kvgate.gateway import incoming
+from kvgate.gateway import incoming, keep_alive
+from kvgate.gateway.billing import close_booking, ending
 from kvgate.gateway.config import Config
 from kvgate.gateway.cors import preflight_reply
 from kvgate.gateway.exchange import ClientGone, Exchange
@@ -16,7 +19,7 @@ from kvgate.gateway.forwarder import Forwarder
 from kvgate.gateway.identity import Identity
 from kvgate.gateway.memory import Memory
 from kvgate.gateway.prepare import Preparer
-from kvgate.gateway.replies import EVENT_STREAM, Replies, deliver
+from kvgate.gateway.replies import Replies, deliver
 from kvgate.gateway.routes import Route, find_route
 from kvgate.gateway.shadow import Shadow
 from kvgate.gateway.unqueued import Unqueued
@@ -26,6 +29,8 @@ from kvgate.telemetry import Metrics, RequestLog
 from kvgate.telemetry.spans import Tracer
 
 log = logging.getLogger(__name__)
+
+_CHARGE_SECONDS = 1.0
 
 
 class Gateway:
@@ -48,10 +53,10 @@ class Gateway:
         self._request_log = request_log
         self._tracer = tracer
         self._identity = Identity(fleet)
-        self._replies = Replies(bookings)
+        self.replies = Replies(bookings)
         self._preparer = Preparer(fleet, bookings, self._identity)
-        self._forwarder = Forwarder(fleet, self._replies)
-        self._unqueued = Unqueued(fleet, bookings, self._preparer, self._forwarder, self._replies)
+        self._forwarder = Forwarder(fleet, self.replies)
+        self._unqueued = Unqueued(fleet, bookings, self._preparer, self._forwarder, self.replies)
         self._shadow = Shadow(fleet, bookings, self._preparer, self._forwarder, metrics)
 
     async def _serve(self, exchange: Exchange) -> web.StreamResponse:
@@ -77,14 +82,19 @@ class Gateway:
                 exchange, tenant, api, await self._preparer.read(exchange)
             )
         booking = Booking(self._bookings, job.request, tenant, exchange.caller.deadline)
+        exchange.booking = booking
         try:
-            with exchange.holding(booking):
-                await booking.take_quota()
+            with ending(exchange, partial(close_booking, exchange, booking, job.counter)):
+                await booking.take_quota(job.size)
                 return await self._forwarder.when_admitted(exchange, job, booking)
         finally:
             job.verify(exchange.usage, self._metrics)
 
-    def close(self) -> None:
+    async def close(self) -> None:
+        """Call once no client is left. What is still being counted is charged by its estimate."""
+        if tasks := [task for exchange in self.exchanges for task in exchange.tasks]:
+            await asyncio.wait(tasks, timeout=_CHARGE_SECONDS)
+            await asyncio.gather(*(task for task in tasks if task.cancel()), return_exceptions=True)
         self._preparer.close()
 
     async def handle(self, http: web.BaseRequest, head_bytes: int) -> web.StreamResponse:
@@ -95,6 +105,12 @@ class Gateway:
         self.exchanges.add(exchange)
         try:
             response = await self._answer(exchange)
+            if exchange.stream is not None and isinstance(response, web.Response):
+                exchange.last_bytes = cast(bytes, response.body or b"")
+                response = await keep_alive.begin(exchange, response)
+            if exchange.tasks and not exchange.record.shadow:
+                # So that the client's next request finds this one charged.
+                await asyncio.wait(exchange.tasks, timeout=_CHARGE_SECONDS)
             await deliver(exchange, response)
             exchange.end(Outcome.OK)
             return response
@@ -103,10 +119,7 @@ class Gateway:
             return web.Response()  # aiohttp wants one, and finds that nobody is left to read it
         finally:
             exchange.close()
-            if exchange.judgement is None:
-                self._report(exchange)
-            else:
-                exchange.judgement.add_done_callback(lambda _: self._report(exchange))
+            self._report(exchange)
 
     async def _answer(self, exchange: Exchange) -> web.StreamResponse:
         """The response, all but its end."""
@@ -124,10 +137,10 @@ class Gateway:
         except Exception:
             log.exception("Request %r failed.", exchange.record.request_id)
             refusal = Refusal(Outcome.INTERNAL_ERROR, "kvgate failed. Its log has the cause.")
-        if exchange.stream is None:
+        if exchange.stream is None or (keep_alive.is_pending(exchange) and not exchange.has_begun):
             exchange.end(refusal.outcome)
-            return self._replies.refusal(exchange, refusal)
-        if not (exchange.api and exchange.stream.content_type == EVENT_STREAM):
+            return self.replies.refusal(exchange, refusal)
+        if not (exchange.api and keep_alive.has_events(exchange)):
             exchange.end(refusal.outcome)
             raise ClientGone  # only a cut connection can say that this reply is not whole
         if exchange.record.outcome is None:  # else it has had its last event
@@ -136,17 +149,17 @@ class Gateway:
         return exchange.stream
 
     def _report(self, exchange: Exchange) -> None:
+        while exchange.tasks:
+            if not (task := exchange.tasks[-1]).done():
+                task.add_done_callback(lambda _: self._report(exchange))
+                return
+            exchange.tasks.pop()
         self.exchanges.discard(exchange)
         if exchange.memory is not None:
             self._memory.close(exchange.memory)
-        usage, record = exchange.usage, exchange.record
-        if usage and not record.prompt_tokens:  # a shadow request that was never booked
-            exchange.note_usage(usage)
-            if exchange.tenant is not None:
-                member, model = record.member or "", record.model or ""
-                self._bookings.keep_usage(exchange.tenant, member, model, usage)
-        if usage and record.first_token_ms is not None:
-            num_gaps = usage.output_tokens / exchange.num_sequences - 1
+        record = exchange.record
+        if record.outcome is Outcome.OK and record.first_token_ms is not None:
+            num_gaps = record.output_tokens / exchange.num_sequences - 1
             if num_gaps >= 1:
                 streamed_ms = record.duration_ms - record.first_token_ms
                 record.token_gap_ms = round(streamed_ms / num_gaps, 1)

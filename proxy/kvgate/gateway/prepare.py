@@ -7,7 +7,7 @@ from functools import partial
 from typing import TypeVar
 
 from kvgate.api import Api, Demand, parse_request
-from kvgate.counting import LARGE_BYTES, Counter
+from kvgate.counting import LARGE_BYTES, Counted, Counter
 from kvgate.fleet.booking import Bookings
 from kvgate.fleet.catalog import Target
 from kvgate.fleet.replicas import Fleet
@@ -21,6 +21,7 @@ from kvgate.outcome import Outcome, Refusal
 from kvgate.settings import Mode, Tenant
 from kvgate.telemetry.held import COUNTING, CPU, READING
 from kvgate.tenancy import member_name
+from kvgate.tenancy.salts import salt_for, scope_of
 from kvgate.turns import Turns
 
 T = TypeVar("T")
@@ -55,11 +56,13 @@ class Preparer:
             return await self._in_thread(partial(reader, raw))
 
     async def uncounted(self, exchange: Exchange, api: Api, raw: bytes) -> Demand:
-        return await self.look_at(exchange, partial(_parse, exchange, api), raw)
+        return await self.look_at(
+            exchange, partial(_parse, exchange, self._bookings.secret, api), raw
+        )
 
     async def job(self, exchange: Exchange, tenant: Tenant, api: Api, raw: bytes) -> Job:
         """A body that has to wait does so as text, and is parsed again when its turn comes."""
-        parse = partial(_parse, exchange, api, raw)
+        parse = partial(_parse, exchange, self._bookings.secret, api, raw)
         try:
             if len(raw) > LARGE_BYTES:
                 return await self._large_job(exchange, tenant, parse)
@@ -85,11 +88,11 @@ class Preparer:
             await self._identity.check_with_vllm(exchange)
             counter = self._counter(exchange, tenant, target, num_bytes)
             if counted := counter.count_at_once(demand):
-                return make_job(exchange, tenant, demand, target, counter, counted)
+                return self._job(exchange, tenant, demand, target, counter, counted)
             if counter.places.is_free:
                 with await counter.places.take(exchange.caller):
                     counted = await counter.count_in_turn(demand, exchange.caller)
-                return make_job(exchange, tenant, demand, target, counter, counted)
+                return self._job(exchange, tenant, demand, target, counter, counted)
         del demand
         target = await self.find(exchange, tenant, name)
         with await self._counter(exchange, tenant, target, num_bytes).places.take(exchange.caller):
@@ -113,7 +116,19 @@ class Preparer:
     ) -> Job:
         counter = self._counter(exchange, tenant, target, demand.num_bytes)
         counted = await counter.count(demand, exchange.caller)
-        return make_job(exchange, tenant, demand, target, counter, counted)
+        return self._job(exchange, tenant, demand, target, counter, counted)
+
+    def _job(
+        self,
+        exchange: Exchange,
+        tenant: Tenant,
+        demand: Demand,
+        target: Target,
+        counter: Counter,
+        counted: Counted,
+    ) -> Job:
+        salt = salt_for(tenant, self._bookings.secret, demand.cache_salt)
+        return make_job(exchange, tenant, demand, target, counter, counted, salt)
 
     def _counter(
         self, exchange: Exchange, tenant: Tenant, target: Target, num_bytes: int
@@ -130,13 +145,13 @@ class Preparer:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work)
 
 
-def _parse(exchange: Exchange, api: Api, raw: bytes) -> Demand:
+def _parse(exchange: Exchange, secret: str, api: Api, raw: bytes) -> Demand:
     if exchange.http.headers.get("Content-Encoding", "").lower() not in ("", "identity"):
         raise Refusal(
             Outcome.INVALID_REQUEST,
             "Compressed request bodies are not accepted. Send JSON with no Content-Encoding.",
         )
-    media_namespace = exchange.tenant.cache_salt if exchange.tenant else None
+    media_namespace = scope_of(exchange.tenant, secret) if exchange.tenant else None
     demand = parse_request(api, raw, exchange.config.fields, media_namespace)
     exchange.record.stream = demand.stream
     if demand.user and exchange.tenant and exchange.record.member is None:

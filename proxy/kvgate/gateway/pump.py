@@ -16,17 +16,15 @@ class Pump:
         self._exchange, self._engine = exchange, engine
         self._upstream, self._reader = upstream, reader
         self._client = exchange.http.protocol
-        self._is_chunked = False
-        self._num_events = 0
+        self._num_events = -1
 
     async def run(self, response: web.StreamResponse, opening: bytes) -> None:
         exchange, upstream = self._exchange, self._upstream
-        self._is_chunked = "Transfer-Encoding" in response.headers
         if self._reader.done and upstream.is_read:
             exchange.last_bytes = opening
         elif opening:
             await write_to_client(exchange, response, opening)
-        self._note_output()
+        self._note_output(monotonic())
         while not upstream.is_read:
             exchange.awaiting = Awaiting.UPSTREAM
             await upstream.pipe(self._pass_on)
@@ -35,31 +33,28 @@ class Pump:
 
     def _pass_on(self, chunk: bytes) -> bool:
         """Runs in the upstream connection's callback."""
-        reader, client = self._reader, self._client
+        reader, now = self._reader, monotonic()
         data = reader.feed(chunk)
         if reader.done and self._upstream.is_complete:
             self._exchange.last_bytes = data  # one write, with the end of the response
         elif data:
-            if (transport := client.transport) is None or transport.is_closing():
-                raise ClientGone
-            transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._is_chunked else data)
-        if reader.num_events != self._num_events:  # a keep-alive comment is not output
-            self._note_output()
-        return not client.writing_paused
+            self._exchange.write(data)
+            self._exchange.sent_at = now
+        if reader.output.num_events != self._num_events:  # a keep-alive comment is not output
+            self._note_output(now)
+        return not self._client.writing_paused
 
-    def _note_output(self) -> None:
-        exchange, reader = self._exchange, self._reader
-        if not reader.num_events:
-            return
-        now, record = monotonic(), exchange.record
-        if not self._num_events:
-            record.first_token_ms = exchange.elapsed_ms()
+    def _note_output(self, now: float) -> None:
+        exchange, output = self._exchange, self._reader.output
+        record = exchange.record
+        if self._num_events < 0:
+            record.first_token_ms = exchange.elapsed_ms() if output.has_begun else None
         elif (gap_ms := (now - exchange.since) * 1000) > (record.longest_gap_ms or 0):
             record.longest_gap_ms = None if exchange.may_be_silent else round(gap_ms, 1)
-        self._num_events = reader.num_events
+        self._num_events = output.num_events
         self._engine.progress_at = exchange.since = now
         if exchange.booking is not None:
-            exchange.booking.advance(reader.progress)
+            exchange.booking.advance(output.num_told_tokens or output.num_tokens)
 
 
 async def write_to_client(exchange: Exchange, response: web.StreamResponse, data: bytes) -> None:
@@ -72,4 +67,5 @@ async def write_to_client(exchange: Exchange, response: web.StreamResponse, data
         await exchange.http.writer.drain()
     except ConnectionError:
         raise ClientGone from None
+    exchange.sent_at = monotonic()
     exchange.awaiting, exchange.since = awaited, silent_since + monotonic() - exchange.since

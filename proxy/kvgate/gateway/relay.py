@@ -1,6 +1,7 @@
 """One attempt to have a replica answer a request, and the relaying of that answer."""
 
 import asyncio
+import contextlib
 import errno
 from collections.abc import Callable
 from time import monotonic
@@ -9,6 +10,7 @@ from aiohttp import web
 
 from kvgate.api import (
     LargeReply,
+    Output,
     Piece,
     StreamReader,
     engine_gave_up,
@@ -16,12 +18,13 @@ from kvgate.api import (
     usage_of_reply,
     with_limited_cached,
 )
-from kvgate.gateway.exchange import Awaiting, ClientGone, Exchange
+from kvgate.gateway import keep_alive
+from kvgate.gateway.exchange import Awaiting, Exchange
 from kvgate.gateway.failures import Bounce, Busy, Crash, LimitTooHigh
 from kvgate.gateway.identity import key_for
 from kvgate.gateway.incoming import is_plain
 from kvgate.gateway.pump import Pump, write_to_client
-from kvgate.gateway.replies import EVENT_STREAM, JSON, Replies, complete_retry_hints
+from kvgate.gateway.replies import EVENT_STREAM, JSON, STREAM_HEADERS, Replies, complete_retry_hints
 from kvgate.outcome import Outcome, Refusal
 from kvgate.upstream import Broken, CannotConnect, Connection, Engine, Replica
 
@@ -30,8 +33,11 @@ WHOLE_BYTES = 256 << 10
 _HINT_HEADERS = ("retry-after", "retry-after-ms", "x-should-retry", "endpoint-load-metrics")
 _CONTENT_HEADERS = ("metadata", "content-disposition")
 _MAX_REASON_CHARS = 500
+# What opens a stream and what aborts it come from one step of the engine, so they are close.
+_ABORT_SECONDS = 0.25
 # How vLLM's messages open.
-_ENGINE_DEAD = "EngineCore encountered an issue"
+_ENGINE_DEAD = ("The server had an error while processing", "EngineCore encountered an issue")
+_SHUTTING_DOWN = "cannot schedule new futures after shutdown"
 _OVERFLOWS = ("This model's maximum context length", "'max_tokens'")
 
 
@@ -104,12 +110,25 @@ class Relay:
             body += await upstream.read()
             exchange.since = monotonic()
         is_served = 200 <= status < 400
-        outcome = Outcome.OK if is_served else await self._judge(status, error_message(body))
+        # vLLM has a stream's status out before its engine hears of the request.
+        may_have_run = not self.streams
+        reason = "" if is_served else error_message(body)
+        outcome = Outcome.OK if is_served else await self._judge(status, reason, may_have_run)
+        api, usage = exchange.api, None
+        is_work = is_served and (api.uses_engine if api else exchange.is_unknown_work)
+        if is_work and upstream.is_read:
+            usage = usage_of_reply(api, body)
+        if is_work and api and api.generates and upstream.is_read and engine_gave_up(body):
+            if usage and not usage.output_tokens:
+                raise await self._not_begun()
+            outcome = Outcome.UPSTREAM_ERROR
         self._answered = True
-        api = exchange.api if is_served and exchange.api and exchange.api.uses_engine else None
-        if api is not None:
+        if is_work and api:
             self._engine.progress_at = monotonic()
-            outcome = Outcome.UPSTREAM_ERROR if engine_gave_up(body) else outcome
+        if keep_alive.has_events(exchange):  # so this reply cannot be passed on as it is
+            if is_served:
+                raise Refusal(Outcome.UPSTREAM_ERROR, "vLLM did not answer with a stream.")
+            raise Refusal(outcome, reason or f"vLLM answered with status {status}.", status=status)
         if outcome is not Outcome.OK:
             exchange.end(outcome)
         headers = self._headers(upstream, outcome)
@@ -117,12 +136,12 @@ class Relay:
             response = web.StreamResponse(status=status, headers=headers)
             if max_cached_tokens is None and "content-length" in upstream.headers:
                 response.content_length = int(upstream.headers["content-length"])
-            reply = LargeReply(api, max_cached_tokens) if api else None
-            await self._pass_on(upstream, response, body, reply)
-            return response
-        if api is not None and outcome is Outcome.OK:
-            exchange.usage = usage_of_reply(api, body)
-        if api is not None and max_cached_tokens is not None:
+            exchange.output = Output(api) if has_events and is_work else None
+            reply = LargeReply(api, max_cached_tokens) if is_work else None
+            return await self._pass_on(upstream, await self._begin(response), body, reply)
+        if outcome is Outcome.OK:
+            exchange.usage = usage
+        if is_work and api and max_cached_tokens is not None:
             body = with_limited_cached(api, body, max_cached_tokens)
         return web.Response(status=status, body=body, headers=headers)
 
@@ -132,21 +151,24 @@ class Relay:
         response: web.StreamResponse,
         chunk: bytes,
         reply: LargeReply | None,
-    ) -> None:
+    ) -> web.StreamResponse:
         """At the client's pace, so that a reply of any size takes little memory."""
-        exchange = self._exchange
-        await self._open(response)
+        exchange, output = self._exchange, self._exchange.output
+        is_rewritten = exchange.max_cached_tokens is not None  # else nothing is held back
         chunk = chunk or await upstream.read()
         while chunk:
             exchange.since = monotonic()
-            await write_to_client(exchange, response, reply.feed(chunk) if reply else chunk)
+            ready = reply.feed(chunk) if reply else chunk
+            if output is not None and output.add_text(chunk):
+                output.has_begun, output.num_events = True, output.num_events + 1
+            await write_to_client(exchange, response, ready if is_rewritten else chunk)
             chunk = await upstream.read()
         if reply is not None:
-            exchange.last_bytes = reply.feed(b"")
+            rest, exchange.usage = reply.feed(b""), reply.usage
+            exchange.last_bytes = rest if is_rewritten else b""
             if reply.gave_up:
                 exchange.end(Outcome.UPSTREAM_ERROR)
-            else:
-                exchange.usage = reply.usage
+        return response
 
     def _headers(self, upstream: Connection, outcome: Outcome) -> dict[str, str]:
         exchange, given = self._exchange, upstream.headers
@@ -159,7 +181,7 @@ class Relay:
             complete_retry_hints(headers)
         return headers
 
-    async def _judge(self, status: int, reason: str) -> Outcome:
+    async def _judge(self, status: int, reason: str, may_have_run: bool) -> Outcome:
         """The outcome of passing on a failure of vLLM's. Raises if it is not to be passed on."""
         exchange, replica = self._exchange, self._replica
         if status == 400 and self.may_lift_limit and reason.startswith(_OVERFLOWS):
@@ -169,41 +191,58 @@ class Relay:
             replica.suspect()  # it may have restarted with another key or model
         if (400 <= status < 500 and not ours) or status == 501:
             return Outcome.UPSTREAM_REFUSED
-        if exchange.record.shadow:
-            return Outcome.UPSTREAM_REFUSED if status == 503 else Outcome.UPSTREAM_ERROR
         if status == 503:
+            if exchange.record.shadow:
+                return Outcome.UPSTREAM_REFUSED
             raise Busy
-        replica.suspect()
         # The reason may quote the prompt, so it goes to the client and not to our log.
         message = f"vLLM failed with status {status}"
         message += f": {reason[:_MAX_REASON_CHARS]}" if reason else "."
         was_alone = self._engine.lone_call is self
-        if status == 500 and (reason.startswith(_ENGINE_DEAD) or not await replica.is_alive()):
-            raise Crash(message, was_alone=was_alone)
+        if status == 500 and may_have_run and not reason.startswith(_SHUTTING_DOWN):
+            is_dead = not await replica.is_alive()
+            if is_dead or reason.startswith(_ENGINE_DEAD):
+                await replica.examine(self._engine)
+                if exchange.record.shadow:
+                    return Outcome.UPSTREAM_ERROR
+                raise Crash(message, was_alone=was_alone)
+        if not await replica.examine(self._engine):
+            raise Bounce(Outcome.UPSTREAM_UNAVAILABLE, f"{message} Retry shortly.")
+        if exchange.record.shadow:
+            return Outcome.UPSTREAM_ERROR
         raise Bounce(Outcome.UPSTREAM_TIMEOUT if status == 504 else Outcome.UPSTREAM_ERROR, message)
 
+    async def _not_begun(self) -> Bounce:
+        """An engine that is draining aborts each new request, and its server calls that a 200."""
+        is_sound = await self._replica.examine(self._engine)
+        outcome = Outcome.UPSTREAM_ERROR if is_sound else Outcome.UPSTREAM_UNAVAILABLE
+        return Bounce(outcome, "vLLM aborted the request before its first token. Retry shortly.")
+
     async def _stream(self, upstream: Connection, reader: StreamReader) -> web.StreamResponse:
-        exchange = self._exchange
-        data = b"" if exchange.record.shadow else await self._opening(upstream, reader)
-        if reader.error and not reader.num_events:
-            outcome = await self._judge(reader.error.status, reader.error.message)
+        exchange, output = self._exchange, reader.output
+        content_type = upstream.headers["content-type"]
+        headers = self._replies.headers(exchange, Outcome.OK, content_type) | STREAM_HEADERS
+        if exchange.record.shadow and exchange.stream is None:
+            await exchange.open(web.StreamResponse(headers=headers))
+        data = await self._opening(upstream, reader)
+        if reader.gave_up and not output.num_events:
+            raise await self._not_begun()
+        if (error := reader.error) and not output.num_events:
+            outcome = await self._judge(error.status, error.message, may_have_run=True)
             self._answered = True
-            exchange.end(outcome)
-            refusal = Refusal(outcome, reader.error.message)
-            return self._replies.refusal(exchange, refusal, reader.error.status)
-        headers = self._replies.headers(exchange, Outcome.OK, upstream.headers["content-type"])
-        headers |= {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+            if not exchange.record.shadow:
+                raise Refusal(outcome, error.message, status=error.status)
         # A write to a socket costs as much as counting a short chat, so few are made.
         response = (_OpenedStream if data else web.StreamResponse)(headers=headers)
-        broken = None
+        broken, exchange.output = None, output
         try:
-            await self._open(response)
+            response = await self._begin(response)
             await Pump(exchange, self._engine, upstream, reader).run(response, data)
-        except Broken as error:
-            broken = error  # of no matter if the last event has come
+        except Broken as cause:
+            broken = cause  # of no matter if the last event has come
         finally:
             # Also when the client leaves, which it may do the moment it has the last event.
-            self._answered = reader.num_events > 0
+            self._answered |= output.has_begun
             if reader.error or reader.gave_up:
                 exchange.end(Outcome.UPSTREAM_ERROR)
             elif reader.done:
@@ -214,28 +253,29 @@ class Relay:
         return response
 
     async def _opening(self, upstream: Connection, reader: StreamReader) -> bytes:
-        """Read up to the first output. vLLM's 200 comes before it knows that it can serve.
-
-        A keep-alive comment ends the wait too: it shows that vLLM has accepted the request, and
-        that something on the way to the client needs bytes.
-        """
-        events = []
-        while not (reader.num_events or reader.done or reader.error):
-            if not (chunk := await upstream.read()):
-                raise self._broken(None, maybe_stale=False)
-            events.append(reader.feed(chunk))
-            if events[-1].startswith(b":"):
-                break
+        """Read up to the first token. vLLM's 200 comes before it knows that it can serve."""
+        events, output = list[bytes](), reader.output
+        with contextlib.suppress(TimeoutError):
+            while not (output.num_events or reader.done or reader.error):
+                if output.has_begun:  # but a parser may hold its first tokens back
+                    async with asyncio.timeout(_ABORT_SECONDS):
+                        chunk = await upstream.read()
+                else:
+                    chunk = await upstream.read()
+                if not chunk:
+                    raise self._broken(None, maybe_stale=False)
+                events.append(reader.feed(chunk))
+                if events[-1].startswith(b":") and not output.has_begun:
+                    # vLLM's operator knows of something on the way that needs bytes this often.
+                    await keep_alive.keep_alive(self._exchange, self._replies)
+                    events[-1] = events[-1].partition(b"\n\n")[2]
         return b"".join(events)
 
-    async def _open(self, response: web.StreamResponse) -> None:
-        self._exchange.stream, self._exchange.record.status = response, response.status
+    async def _begin(self, response: web.StreamResponse) -> web.StreamResponse:
         if self.on_open is not None:
             self.on_open()
-        try:
-            await response.prepare(self._exchange.http)
-        except ConnectionError:
-            raise ClientGone from None
+        self._exchange.has_begun = True
+        return await keep_alive.begin(self._exchange, response)
 
     def _broken(self, error: Broken | None, *, maybe_stale: bool) -> Refusal:
         self._replica.suspect()
@@ -249,4 +289,4 @@ class Relay:
         return failure
 
     def _failure(self, outcome: Outcome, message: str) -> Refusal:
-        return (Bounce if self._exchange.stream is None else Refusal)(outcome, message)
+        return (Refusal if self._exchange.has_begun else Bounce)(outcome, message)

@@ -14,6 +14,8 @@ from kvgate.outcome import Outcome, Refusal
 
 JSON = "application/json"
 EVENT_STREAM = "text/event-stream"
+OUTCOME_HEADER = "x-kvgate-outcome"
+STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 _MIN_RETRY_SECONDS = 1.0
 _MAX_RETRY_SECONDS = 59.0  # some SDKs ignore a hint of a minute or more
@@ -31,7 +33,7 @@ class Replies:
         headers = {
             "Content-Type": content_type,
             "x-request-id": record.request_id,
-            "x-kvgate-outcome": outcome.value,
+            OUTCOME_HEADER: outcome.value,
             **cors_headers(exchange),
         }
         if record.shadow:
@@ -46,11 +48,9 @@ class Replies:
             headers.update(self._bookings.quota_headers(exchange.tenant))
         return headers
 
-    def refusal(
-        self, exchange: Exchange, refusal: Refusal, status: int | None = None
-    ) -> web.Response:
+    def refusal(self, exchange: Exchange, refusal: Refusal) -> web.Response:
         outcome = refusal.outcome
-        status = status or outcome.status(exchange.config.settings.overload_status)
+        status = refusal.status or outcome.status(exchange.config.settings.overload_status)
         headers = self.headers(exchange, outcome, JSON)
         if refusal.is_final:
             headers["x-should-retry"] = "false"

@@ -2,24 +2,30 @@
 
 import asyncio
 import logging
+from contextlib import suppress
+from functools import partial
 
 from aiohttp import web
 
-from kvgate.admission import Priority, Start, Usage
-from kvgate.api import Api, Body, Demand, Piece, StreamReader
-from kvgate.api.codec import load_body
-from kvgate.fleet.booking import Booking, Bookings
+from kvgate.admission import TOKEN_BYTES, Priority, Start
+from kvgate.api import Api, Body, Demand, ask_for_tokens
+from kvgate.api.fields import take_bool, take_int
+from kvgate.api.parse import read_stream_options, read_user
+from kvgate.fleet.booking import NOTHING, Booking, Bookings
 from kvgate.fleet.catalog import pools_of
 from kvgate.fleet.replicas import Fleet
 from kvgate.gateway import incoming
+from kvgate.gateway.billing import charge_unbooked, close_booking, ending
 from kvgate.gateway.exchange import Exchange
 from kvgate.gateway.forwarder import Forwarder, least_busy
 from kvgate.gateway.job import Job
 from kvgate.gateway.prepare import Preparer
-from kvgate.gateway.targets import model_named_in, unavailable
+from kvgate.gateway.targets import unavailable
+from kvgate.gateway.unread import Unread, skim
 from kvgate.outcome import Outcome, Refusal
 from kvgate.settings import Tenant
 from kvgate.telemetry import Metrics
+from kvgate.tenancy import member_name
 from kvgate.upstream import Replica
 
 log = logging.getLogger(__name__)
@@ -43,39 +49,80 @@ class Shadow:
     async def forward(self, exchange: Exchange, tenant: Tenant) -> web.StreamResponse:
         exchange.record.shadow = True
         raw, api = await self._preparer.read(exchange), exchange.api
-        name, exchange.record.stream, fields = await self._preparer.look_at(exchange, _skim, raw)
-        replicas, body = self._route(exchange, name, fields, raw)
-        if not replicas:
+        body, demand = await self._preparer.look_at(exchange, partial(self._skim, exchange), raw)
+        if not (replicas := self._route(exchange, body)):
             raise unavailable(self._fleet)
         headers = incoming.shadow_headers(exchange)
         if api is None:
             incoming.keep_query(exchange)
             if exchange.record.route is None:
                 exchange.record.would_refuse = Outcome.ROUTE_NOT_FOUND
-            return await self._forwarder.at_once(exchange, replicas, body, headers, None)
-        ended = asyncio.Queue[int]()  # gets the number of events, if a stream ran to its end
-        # As if the client had asked for usage, so that the reader hides nothing.
-        reader = StreamReader(Demand(api, Body({}), len(raw), stream=True, wants_usage=True))
-        judgement = self._judge(exchange, api, tenant, raw, least_busy(replicas), ended)
-        exchange.judgement = asyncio.create_task(judgement)
-        try:
-            return await self._forwarder.at_once(exchange, replicas, body, headers, reader)
-        finally:
-            ended.put_nowait(reader.progress if reader.done else 0)
+        ended = asyncio.get_running_loop().create_future()
+        exchange.afterwards(self._follow(exchange, tenant, raw, least_busy(replicas), ended))
+        with ending(exchange, ended.set_result):
+            return await self._forwarder.at_once(exchange, replicas, body.pieces(), headers, demand)
 
-    def _route(
-        self, exchange: Exchange, name: str | None, fields: Body | None, raw: bytes
-    ) -> tuple[list[Replica], list[Piece]]:
-        """The replicas to choose from, and the body. Any replica can refuse what we cannot read."""
+    def _skim(self, exchange: Exchange, raw: bytes) -> tuple[Unread, Demand | None]:
+        """Gives a demand too, where the reply may be a stream that we can follow."""
+        tenant, api, record = exchange.tenant, exchange.api, exchange.record
+        assert tenant is not None
+        body = skim(tenant, self._bookings.secret, raw)
+        if api is None:
+            return body, None
+        # As if the client had asked for everything, so that the reader hides nothing.
+        demand = Demand(api, Body({}), len(raw), wants_usage=True, wants_ids=True)
+        if body.fields is None:
+            return body, demand
+        asked = Demand(api, Body(body.fields), len(raw))
+        if record.member is None:
+            record.member = member_name(tenant, read_user(asked))
+        with suppress(Refusal):
+            record.stream = asked.stream = take_bool(asked.body, "stream")
+            # A bill has to be vLLM's own. Where none is kept, the body is left alone.
+            if asked.stream and api.streams and self._bookings.keeps_usage:
+                read_stream_options(asked)
+                asked.n = take_int(asked.body, "n", minimum=1) or 1
+                ask_for_tokens(asked, body.fields)
+                demand, body.is_changed = asked, True
+        asked.body = Body({})
+        return body, demand
+
+    def _route(self, exchange: Exchange, body: Unread) -> list[Replica]:
+        """The replicas to choose from. Any of them can refuse what we cannot read."""
+        name = body.model
         target = self._fleet.catalog.best(name) if name else None
         if target is None:
-            return list(self._fleet.replicas), [raw]
+            return list(self._fleet.replicas)
         exchange.record.model, exchange.record.adapter = target.model, target.adapter
         listings = [replica.facts.listing for replica in target.replicas if replica.facts]
-        if fields is None or name == target.name or all(name in each.names for each in listings):
-            return target.replicas, [raw]
-        fields["model"] = target.name  # only we know the alias
-        return target.replicas, fields.pieces()
+        if body.fields and name != target.name and not all(name in e.names for e in listings):
+            body.fields["model"], body.is_changed = target.name, True  # only we know the alias
+        return target.replicas
+
+    async def _follow(
+        self,
+        exchange: Exchange,
+        tenant: Tenant,
+        raw: bytes,
+        replica: Replica,
+        ended: asyncio.Future[Outcome],
+    ) -> None:
+        """It is served whatever we would have decided, and so it is charged whatever we would."""
+        try:
+            await asyncio.sleep(0)  # let the request leave first
+            if exchange.api and await self._judge(
+                exchange, exchange.api, tenant, raw, replica, ended
+            ):
+                return
+        except Refusal as refusal:
+            _note_refusal(exchange, tenant, refusal)
+        except Exception:
+            log.exception("Judging request %r failed.", exchange.record.request_id)
+        prompt_tokens = exchange.record.counted_tokens
+        if prompt_tokens is None:
+            is_prompt = exchange.api is not None and exchange.api.uses_engine
+            prompt_tokens = is_prompt * len(raw) // TOKEN_BYTES
+        charge_unbooked(exchange, self._fleet, self._bookings, None, prompt_tokens, await ended)
 
     async def _judge(
         self,
@@ -84,53 +131,38 @@ class Shadow:
         tenant: Tenant,
         raw: bytes,
         replica: Replica,
-        ended: asyncio.Queue[int],
-    ) -> None:
-        try:
-            await asyncio.sleep(0)  # let the request leave first
-            exchange.caller = incoming.caller_of(exchange, tenant, obeys_client=True)
-            if not api.uses_engine:
-                demand = await self._preparer.uncounted(exchange, api, raw)
-                await self._preparer.find(exchange, tenant, demand.model)
-                await self._bookings.charge_request_only(tenant, deadline=0)
-                return
-            with self._bookings.charged_early(tenant):
-                job = await self._preparer.job(exchange, tenant, api, raw)
-            job.request.pools = pools_of([replica])
-            await self._book(exchange, job, ended)
-        except Refusal as refusal:
-            _note_refusal(exchange, tenant, refusal)
-        except Exception:
-            log.exception("Judging request %r failed.", exchange.record.request_id)
+        ended: asyncio.Future[Outcome],
+    ) -> bool:
+        """Gives whether it has booked the request, and so charged it."""
+        exchange.caller = incoming.caller_of(exchange, tenant, obeys_client=True)
+        if not api.uses_engine:
+            demand = await self._preparer.uncounted(exchange, api, raw)
+            await self._preparer.find(exchange, tenant, demand.model)
+            (await self._bookings.take_unqueued(tenant, "", 0, deadline=0)).settle(NOTHING)
+            return False
+        with self._bookings.charged_early(tenant):
+            job = await self._preparer.job(exchange, tenant, api, raw)
+        replica = exchange.replica or replica  # it may have moved meanwhile
+        job.request.pools = pools_of([replica]) if replica.up else None
+        await self._book(exchange, job, ended)
+        return True
 
-    async def _book(self, exchange: Exchange, job: Job, ended: asyncio.Queue[int]) -> None:
+    async def _book(self, exchange: Exchange, job: Job, ended: asyncio.Future[Outcome]) -> None:
         """Hold the request's quota and room for as long as it really runs."""
         booking = Booking(self._bookings, job.request, job.tenant, exchange.caller.deadline)
-        with exchange.holding(booking):
-            await booking.take_quota()
+        try:
+            await booking.take_quota(job.size)
             start = await booking.next_step()
-            assert isinstance(start, Start)  # a shadow request is never sliced
-            exchange.record.would_wait_ms = round(start.would_wait_seconds * 1000, 1)
-            if start.would_refuse:
-                exchange.record.would_refuse = start.would_refuse.outcome
-            num_events, reported = await ended.get(), exchange.usage
-            # With no usage the core would take it for broken off, and never learn answers' lengths.
-            is_whole = exchange.record.outcome is Outcome.OK and not job.request.hides_tokens
-            if reported is None and num_events and is_whole:
-                exchange.usage = Usage(job.request.num_prompt_tokens, num_events)
-        exchange.record.usage_estimated |= exchange.usage is not reported
-        job.verify(reported, self._metrics)
-
-
-def _skim(raw: bytes) -> tuple[str | None, bool, Body | None]:
-    """The model's name, whether it streams, and the fields if the body is JSON."""
-    try:
-        fields = load_body(raw)
-        name, is_stream = fields.get("model"), fields.get("stream") is True
-    except Refusal:
-        return model_named_in(raw), False, None
-    fields.forget_decoded()
-    return name if isinstance(name, str) else None, is_stream, fields
+        except BaseException:
+            booking.settle(booking.release(None))
+            raise
+        assert isinstance(start, Start)  # a shadow request is never sliced
+        exchange.booking = booking
+        exchange.record.would_wait_ms = round(start.would_wait_seconds * 1000, 1)
+        if start.would_refuse:
+            exchange.record.would_refuse = start.would_refuse.outcome
+        close_booking(exchange, booking, job.counter, await ended)
+        job.verify(exchange.usage, self._metrics)
 
 
 def _note_refusal(exchange: Exchange, tenant: Tenant, refusal: Refusal) -> None:

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 
 from kvgate.admission import Usage
-from kvgate.api import Api, usage_of_reply
+from kvgate.api import Api, engine_gave_up, usage_of_reply
 from kvgate.gateway.exchange import Exchange
 from kvgate.gateway.identity import key_for
 from kvgate.timeouts import awake_timeout
@@ -26,7 +26,8 @@ async def send_slice(
             answer = b""
             while chunk := await reply.read():
                 answer += chunk
-        if reply.status == 200 and (usage := usage_of_reply(Api.COMPLETIONS, answer)):
+        is_served = reply.status == 200 and not engine_gave_up(answer)
+        if is_served and (usage := usage_of_reply(Api.COMPLETIONS, answer)):
             return usage
         cause = f"status {reply.status}"
     except (TimeoutError, CannotConnect, Broken) as error:

@@ -1,9 +1,7 @@
 """Finds the model that a request names, and says why if there is none."""
 
-import re
 from time import monotonic
 
-from kvgate.api.codec import load_body
 from kvgate.fleet.catalog import Target
 from kvgate.fleet.replicas import Fleet
 from kvgate.gateway.exchange import Exchange
@@ -13,9 +11,6 @@ from kvgate.settings import Tenant
 _MAX_NAMES_IN_MESSAGE = 20
 _REPLICA_RETRY_SECONDS = 2.0
 _MAX_ARRIVAL_SECONDS = 5.0  # short, since the queue's bounds do not cover this wait
-_FORM_MODEL = re.compile(
-    rb'form-data; name="model"\r\n(?:[^\r\n]{1,200}\r\n){0,3}\r\n([ -~]{1,256})'
-)
 
 
 def ready_target(
@@ -46,15 +41,6 @@ async def find_target(exchange: Exchange, tenant: Tenant, name: str | None, flee
         raise unavailable(fleet) if may_come else _not_found(name, tenant, fleet)
     exchange.record.model, exchange.record.adapter = target.model, target.adapter
     return target
-
-
-def model_named_in(raw: bytes) -> str | None:
-    """For a body that is otherwise passed on unread: JSON, a form, or anything else."""
-    try:
-        name = load_body(raw).get("model")
-    except Refusal:
-        name = (found := _FORM_MODEL.search(raw)) and found[1].decode()
-    return name if isinstance(name, str) and name else None
 
 
 def unavailable(fleet: Fleet) -> Refusal:

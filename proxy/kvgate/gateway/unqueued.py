@@ -1,6 +1,7 @@
 """The routes that take no place in the queue: descriptions, tokenizing, and `extra_routes`."""
 
 import time
+from functools import partial
 
 import orjson
 from aiohttp import web
@@ -9,12 +10,14 @@ from kvgate.api import Piece, upstream_body
 from kvgate.fleet.booking import Bookings
 from kvgate.fleet.replicas import Fleet
 from kvgate.gateway import incoming
+from kvgate.gateway.billing import charge_unbooked, ending
 from kvgate.gateway.exchange import Exchange
 from kvgate.gateway.forwarder import Forwarder
 from kvgate.gateway.prepare import Preparer
 from kvgate.gateway.replies import JSON, Replies
 from kvgate.gateway.routes import MODELS_PATH, Route
-from kvgate.gateway.targets import model_named_in, unavailable
+from kvgate.gateway.targets import unavailable
+from kvgate.gateway.unread import skim
 from kvgate.outcome import Outcome
 from kvgate.settings import Tenant
 from kvgate.upstream import Replica
@@ -53,7 +56,7 @@ class Unqueued:
         return web.Response(body=orjson.dumps(reply), headers=headers)
 
     async def forward(self, exchange: Exchange, tenant: Tenant) -> web.StreamResponse:
-        """Each counts as one request, and for no tokens."""
+        """Each counts as one request, and for the tokens that its reply reports."""
         headers = incoming.forwarded_headers(exchange)
         with self._bookings.charged_early(tenant):
             raw = await self._preparer.read(exchange)
@@ -74,17 +77,24 @@ class Unqueued:
                 )
             if not replicas:
                 raise unavailable(self._fleet)
-        await self._bookings.charge_request_only(tenant, exchange.caller.deadline)
-        return await self._forwarder.at_once(exchange, replicas, body, headers, None)
+        windows = [each.facts.listing.window for each in replicas if each.facts]
+        most_tokens = max([1, *windows]) if exchange.is_unknown_work else 0
+        member, deadline = exchange.record.member or "", exchange.caller.deadline
+        grant = await self._bookings.take_unqueued(tenant, member, most_tokens, deadline)
+        finish = partial(charge_unbooked, exchange, self._fleet, self._bookings, grant, 0)
+        with ending(exchange, finish):
+            return await self._forwarder.at_once(exchange, replicas, body, headers, None)
 
     async def _as_it_came(
         self, exchange: Exchange, tenant: Tenant, raw: bytes
     ) -> tuple[list[Replica], list[Piece]]:
-        if name := await self._preparer.look_at(exchange, model_named_in, raw):
-            replicas = (await self._preparer.find(exchange, tenant, name)).replicas
+        reader = partial(skim, tenant, self._bookings.secret)
+        body = await self._preparer.look_at(exchange, reader, raw)
+        if body.model:
+            replicas = (await self._preparer.find(exchange, tenant, body.model)).replicas
         else:
             replicas = self._fleet.catalog.replicas_for(tenant)
         # A stored response's id says where it is.
         holders = [replica for replica in replicas if replica.tag in exchange.path]
         incoming.keep_query(exchange)
-        return holders or replicas, [raw]
+        return holders or replicas, body.pieces()

@@ -5,6 +5,8 @@ from collections import deque
 from time import monotonic
 
 from kvgate.gateway.exchange import Awaiting, Exchange
+from kvgate.gateway.keep_alive import keep_alive
+from kvgate.gateway.replies import Replies
 from kvgate.outcome import Outcome, Refusal
 
 SWEEP_SECONDS = 0.25
@@ -12,8 +14,9 @@ _LAG_SAMPLES = 60
 
 
 class Watchdog:
-    def __init__(self, exchanges: set[Exchange]) -> None:
+    def __init__(self, exchanges: set[Exchange], replies: Replies) -> None:
         self._exchanges = exchanges
+        self._replies = replies
         self._lags = deque([0.0], maxlen=_LAG_SAMPLES)
 
     @property
@@ -29,6 +32,8 @@ class Watchdog:
             for exchange in [e for e in self._exchanges if e.awaiting is not Awaiting.OURSELVES]:
                 exchange.since = min(exchange.since + lag, now)  # our pause is nobody's silence
                 self._check(exchange, now - exchange.since)
+            for exchange in [each for each in self._exchanges if _is_silent(each, now)]:
+                await keep_alive(exchange, self._replies)
 
     def _check(self, exchange: Exchange, seconds: float) -> None:
         timeouts = exchange.config.settings.timeouts
@@ -46,6 +51,10 @@ class Watchdog:
                 exchange.interrupt(Refusal(Outcome.UPSTREAM_TIMEOUT, message))
             case Awaiting.CLIENT if seconds > timeouts.client_write_seconds:
                 exchange.disconnect()
+
+
+def _is_silent(exchange: Exchange, now: float) -> bool:
+    return 0 < exchange.config.settings.timeouts.keep_alive_seconds < now - exchange.sent_at
 
 
 def _overdue(exchange: Exchange) -> bool:

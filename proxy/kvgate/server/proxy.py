@@ -81,7 +81,7 @@ class Proxy:
             self._request_log,
             self._tracer,
         )
-        self._watchdog = Watchdog(self._gateway.exchanges)
+        self._watchdog = Watchdog(self._gateway.exchanges, self._gateway.replies)
         self.reports = Reports(self.metrics, self._quotas, lambda: self._gateway.config.tenants)
 
     async def __aenter__(self) -> Self:
@@ -220,6 +220,7 @@ class Proxy:
             await asyncio.sleep(_DRAIN_POLL_SECONDS)
 
     async def _stop_work(self) -> None:
+        await self._gateway.close()
         # One cancellation may not do. Python 3.11's `wait_for`, which the store's client uses,
         # drops one that arrives just as its work is done.
         while self._tasks:
@@ -227,7 +228,6 @@ class Proxy:
                 task.cancel()
             await asyncio.wait(self._tasks, timeout=_CANCEL_AGAIN_SECONDS)
         self._bookings.close()
-        self._gateway.close()
         self.fleet.counters.close()
 
     def _reap(self, task: asyncio.Task[None]) -> None:

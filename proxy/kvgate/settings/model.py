@@ -1,6 +1,7 @@
 """Every setting, with its documentation. docs/settings.md is generated from these fields."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -277,12 +278,15 @@ class Settings(Section):
 
     def resolved_tenants(self) -> dict[str, Tenant]:
         """Each tenant with its defaults applied: just `default`, if none is configured."""
-        return {
+        tenants = {
             name: tenant.inherit(self.tenant_defaults).resolve(
                 name, on_context_overflow=self.on_context_overflow, mode=self.mode
             )
             for name, tenant in (self.tenants or {DEFAULT_TENANT: TenantSettings()}).items()
         }
+        if not self.tenants and isinstance(self.tenant_defaults.cache_salt, bool):
+            return {name: replace(tenant, cache_salt=None) for name, tenant in tenants.items()}
+        return tenants
 
     @model_validator(mode="after")
     def _ports_differ(self) -> Self:

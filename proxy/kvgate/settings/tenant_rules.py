@@ -25,10 +25,6 @@ def check_keys(tenants: dict[str, TenantSettings], tenant_header: str | None) ->
     for name, tenant in tenants.items():
         if not (tenant.api_keys or tenant.members or tenant_header):
             raise Conflict(("tenants", name), "needs api_keys; `kvgate keygen` makes one")
-        # Not from a member's key: the salt would change whenever that member left.
-        if tenant.cache_salt is True and not tenant.api_keys:
-            cause = "has no keys to derive a cache_salt from: give a secret in place of true"
-            raise Conflict(("tenants", name), cause)
 
 
 def check_shares(tenants: dict[str, TenantSettings]) -> None:

@@ -1,6 +1,5 @@
 """What can be set for a tenant, and the tenant that results once defaults are applied."""
 
-import hmac
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -49,7 +48,7 @@ class Tenant:
     models: frozenset[str] | None = None  # None allows all
     on_context_overflow: ContextOverflow = ContextOverflow.REJECT
     mode: Mode = Mode.ENFORCE
-    cache_salt: str | None = field(default=None, repr=False)  # hex, ready to send
+    cache_salt: bool | str | None = field(default=None, repr=False)  # None if it is the only one
     min_share: float = 0.0
     tokens_per_day: int | None = None
     tokens_per_month: int | None = None
@@ -149,9 +148,9 @@ class TenantDefaults(Section):
     mode: Annotated[Mode, AnyCase] | None = None
     """Overrides the top-level setting."""
 
-    cache_salt: bool | SecretStr = False
-    """Gives it a prefix cache of its own. `true` derives the salt from its first key,
-    so add new keys at the end. A secret keeps the salt the same when that key goes."""
+    cache_salt: bool | SecretStr = True
+    """Once there are tenants, each has a prefix cache and media ids of its own. `false` shares them
+    with the other tenants that say so. A secret replaces kvgate's own as the source of the salt."""
 
     member_defaults: MemberDefaults = MemberDefaults()
 
@@ -197,6 +196,7 @@ class TenantSettings(TenantDefaults):
         standing_wait = self.standing_wait_seconds
         if standing_wait is None:
             standing_wait = max_wait if self.priority is Priority.BATCH else _STANDING_WAIT_SECONDS
+        salt = self.cache_salt
         return Tenant(
             name=name,
             priority=self.priority,
@@ -214,7 +214,7 @@ class TenantSettings(TenantDefaults):
             models=self.models,
             on_context_overflow=self.on_context_overflow or on_context_overflow,
             mode=self.mode or mode,
-            cache_salt=self._salt(name),
+            cache_salt=salt if isinstance(salt, bool) else salt.get_secret_value(),
             min_share=self.min_share or 0.0,
             tokens_per_day=self.tokens_per_day,
             tokens_per_month=self.tokens_per_month,
@@ -223,11 +223,3 @@ class TenantSettings(TenantDefaults):
                 for key, member in self.members.items()
             },
         )
-
-    def _salt(self, name: str) -> str | None:
-        """The same on every proxy, and out of other tenants' reach."""
-        if self.cache_salt is False:
-            return None
-        secrets = self.api_keys[:1] if self.cache_salt is True else (self.cache_salt,)
-        material = "".join(secret.get_secret_value() for secret in secrets)
-        return hmac.digest(material.encode(errors="surrogatepass"), name.encode(), "sha256").hex()

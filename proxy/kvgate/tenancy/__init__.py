@@ -3,7 +3,7 @@
 from kvgate.tenancy.budgets import Budgets, BudgetStatus
 from kvgate.tenancy.keys import Keyring, client_key, new_key
 from kvgate.tenancy.names import member_name
-from kvgate.tenancy.quotas import Grant, Quotas, QuotaStatus
+from kvgate.tenancy.quotas import Grant, Quotas, QuotaStatus, Size
 from kvgate.tenancy.store import Store
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "Keyring",
     "QuotaStatus",
     "Quotas",
+    "Size",
     "Store",
     "client_key",
     "member_name",

@@ -24,6 +24,7 @@ class Claim:
     num_sequences: int
     arrived_at: float
     waits_for_quota: bool
+    passes_queue: bool = False  # so admission does not know of it
 
 
 @dataclass(slots=True)
@@ -71,6 +72,7 @@ class Account:
     tokens: Bucket = field(default_factory=Bucket)
     max_concurrent: int | None = None
     num_sequences: int = 0  # granted here and not yet settled
+    num_unqueued: int = 0  # of those
     unsettled_tokens: int = 0
 
     @property
@@ -83,12 +85,15 @@ class Account:
         self.max_concurrent = holder.max_concurrent
 
     def try_take(self, claim: Claim, now: float) -> Shortage | None:
-        """Takes all of the claim or none. In one proxy, admission limits a tenant's concurrency."""
+        """Takes all of the claim or none.
+
+        In one proxy, admission limits a tenant's concurrency, as long as it sees all that runs.
+        """
         if self.requests.seconds_until(1, now):
             return Shortage.REQUESTS
         if self.tokens.seconds_until(claim.tokens, now):
             return Shortage.TOKENS
-        if self.is_member and self.max_concurrent:
+        if self.max_concurrent and (self.is_member or claim.passes_queue or self.num_unqueued):
             wanted = min(claim.num_sequences, self.max_concurrent)
             if wanted and self.num_sequences + wanted > self.max_concurrent:
                 return Shortage.SEQUENCES
@@ -99,11 +104,13 @@ class Account:
 
     def hold(self, claim: Claim) -> None:
         self.num_sequences += claim.num_sequences
+        self.num_unqueued += claim.passes_queue
         self.unsettled_tokens += claim.tokens
 
     def settle(self, claim: Claim, charged_tokens: float, now: float) -> None:
         self.tokens.add(charged_tokens - claim.tokens, now)
         self.num_sequences -= claim.num_sequences
+        self.num_unqueued -= claim.passes_queue
         self.unsettled_tokens -= claim.tokens
 
     def seconds_until(self, claim: Claim, now: float) -> float:

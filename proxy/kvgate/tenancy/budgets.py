@@ -1,6 +1,6 @@
 """Budgets by day and month. What is spent comes from the meter, and what runs is held against it.
 
-A request that does not fit what is left is refused for good. One that fits only if running requests
+A request that certainly does not fit is refused for good. One that fits only if running requests
 use less than was reserved for them waits to see.
 """
 
@@ -53,7 +53,7 @@ class Budgets:
 
     async def try_take(self, tenant: Tenant, least_tokens: int, tokens: int) -> bool:
         """Holds `tokens`. False if it must wait, and a `Refusal` if `least_tokens` cannot fit."""
-        self._check(tenant, least_tokens)
+        self.check(tenant, least_tokens)
         is_first = not self._lines[tenant.holders[0].account].locked()
         return is_first and await self._try_take(tenant, least_tokens, tokens)
 
@@ -68,6 +68,18 @@ class Budgets:
                         await self._meter.catch_up([b.total for b in self._budgets(tenant.holders)])
         except TimeoutError:
             raise refusals.budget_in_use() from None
+
+    def check(self, tenant: Tenant, least_tokens: int) -> None:
+        """Raises a final `Refusal` if so much no longer fits."""
+        budgets = self._budgets(tenant.holders)
+        if short := [each for each in budgets if self._left_tokens(each, tenant) < least_tokens]:
+            budget = max(short, key=lambda each: each.period is Period.MONTH)  # it returns last
+            left_tokens = max(0, self._left_tokens(budget, tenant))
+            raise refusals.over_budget(
+                *(budget.holder, budget.period, left_tokens, least_tokens),
+                until=budget.period.end(self._meter.today),
+                now=self._meter.clock(),
+            )
 
     def release(self, tenant: Tenant, tokens: int) -> None:
         self._hold(tenant, -tokens)
@@ -105,19 +117,8 @@ class Budgets:
         is_much = meter.is_shared and meter.newly_held[budget.holder.account] > unasked_tokens
         return is_much or not meter.knows(budget.total)
 
-    def _check(self, tenant: Tenant, least_tokens: int) -> None:
-        budgets = self._budgets(tenant.holders)
-        if short := [each for each in budgets if self._left_tokens(each, tenant) < least_tokens]:
-            budget = max(short, key=lambda each: each.period is Period.MONTH)  # it returns last
-            left_tokens = max(0, self._left_tokens(budget, tenant))
-            raise refusals.over_budget(
-                *(budget.holder, budget.period, left_tokens, least_tokens),
-                until=budget.period.end(self._meter.today),
-                now=self._meter.clock(),
-            )
-
     def _fits(self, tenant: Tenant, least_tokens: int, tokens: int) -> bool:
-        self._check(tenant, least_tokens)
+        self.check(tenant, least_tokens)
         for budget in self._budgets(tenant.holders):
             held_tokens = self._meter.held_tokens(budget.holder.account)
             # With nothing else running, a forecast is no reason to wait.

@@ -30,11 +30,32 @@ class QuotaStatus:
     budgets: list[BudgetStatus] = field(default_factory=list)  # its own, then its members'
 
 
+@dataclass(slots=True)
+class Size:
+    """A request in tokens. Only what is certain of it can have it refused for good."""
+
+    prompt_tokens: int = 0
+    output_tokens: int = 0  # forecast
+    cached_tokens: int = 0  # forecast
+    least_prompt_tokens: int = 0
+    least_output_tokens: int = 0
+    most_tokens: int = 0  # set where there is nothing to base a forecast on
+
+    def least_tokens(self, cached_token_weight: float) -> int:
+        """All of its prompt may turn out to be cached."""
+        return int(self.least_prompt_tokens * cached_token_weight) + self.least_output_tokens
+
+    def forecast_tokens(self, cached_token_weight: float) -> int:
+        discount = int(self.cached_tokens * (1 - cached_token_weight))
+        return self.prompt_tokens - discount + self.output_tokens
+
+
 class Grant:
     """A request's hold on its tenant's limits, and on its member's."""
 
     def __init__(self, cached_token_weight: float) -> None:
         self.releases: list[Callable[[float | None], None]] = []  # each takes the tokens to charge
+        self.check: Callable[[], None] = lambda: None  # refuses if a budget has been spent since
         self._cached_token_weight = cached_token_weight
 
     def settle(self, usage: Usage) -> None:
@@ -58,6 +79,7 @@ class _Ask:
     forecast_tokens: int
     num_sequences: int
     num_bytes: int
+    passes_queue: bool
     deadline: float
     held_seconds: dict[str, float]
 
@@ -104,38 +126,38 @@ class Quotas:
     async def reserve(
         self,
         tenant: Tenant,
+        size: Size,
         *,
-        prompt_tokens: int,
-        output_tokens: int,
-        forced: bool,
         num_sequences: int,
         max_wait_seconds: float,
         num_bytes: int = 0,
         may_be_too_large: bool = True,
+        passes_queue: bool = False,
         member: str = "",
         held_seconds: dict[str, float] | None = None,
     ) -> Grant:
-        """`output_tokens` is a forecast unless `forced`. A cancelled call holds no tokens.
+        """A cancelled call holds no tokens. Any wait is added to `held_seconds`.
 
-        A sum or an estimate is never too large: it takes the whole quota, and leaves a debt.
-        Any wait is added to `held_seconds`.
+        A sum or a forecast is never too large: it takes the whole quota, and leaves a debt.
         """
-        least_tokens = prompt_tokens + (output_tokens if forced else min(output_tokens, 1))
+        weight = tenant.cached_token_weight
+        least_tokens = size.least_tokens(weight)
         for holder in (holders := tenant.holders):
             if may_be_too_large and least_tokens > (holder.tokens_per_minute or math.inf):
                 raise refusals.too_many_tokens(holder, least_tokens)
             if holder.max_concurrent and num_sequences > holder.max_concurrent:
                 raise refusals.too_many_sequences(holder, num_sequences)
         ask = _Ask(
-            *(tenant, member, least_tokens, prompt_tokens + output_tokens, num_sequences),
+            *(tenant, member, least_tokens, size.forecast_tokens(weight), num_sequences),
             num_bytes=num_bytes,
+            passes_queue=passes_queue,
             deadline=self._clock() + max_wait_seconds,
             held_seconds={} if held_seconds is None else held_seconds,
         )
-        grant = Grant(tenant.cached_token_weight)
+        grant = Grant(weight)
         try:
-            if self._budgets and prompt_tokens and self._budgets.applies_to(tenant):
-                await self._take_budget(self._budgets, ask, prompt_tokens, grant)
+            if self._budgets and num_sequences and self._budgets.applies_to(tenant):
+                await self._take_budget(self._budgets, ask, size, grant)
             for holder in holders:
                 await self._take(holder, ask, grant)
         except BaseException:
@@ -183,23 +205,23 @@ class Quotas:
             line.changed.set()
         return line
 
-    async def _take_budget(
-        self, budgets: Budgets, ask: _Ask, prompt_tokens: int, grant: Grant
-    ) -> None:
-        tenant, tokens = ask.tenant, ask.forecast_tokens
-        least_tokens = ask.least_tokens - int(prompt_tokens * (1 - tenant.cached_token_weight))
+    async def _take_budget(self, budgets: Budgets, ask: _Ask, size: Size, grant: Grant) -> None:
+        """A debt to a budget is never repaid, so what has no forecast holds its worst case."""
+        tenant, least_tokens = ask.tenant, max(ask.least_tokens, 1)
+        tokens = max(ask.forecast_tokens, size.most_tokens)
         if not await budgets.try_take(tenant, least_tokens, tokens):
             with self._timed(ask, lambda: QUOTA):
                 await budgets.wait_to_take(
                     tenant, least_tokens, tokens, ask.deadline - self._clock()
                 )
         grant.releases.append(lambda _: budgets.release(tenant, tokens))
+        grant.check = partial(budgets.check, tenant, least_tokens)
 
     async def _take(self, holder: Holder, ask: _Ask, grant: Grant) -> None:
         line, most_tokens = self._line(holder), holder.tokens_per_minute or 0
         waits_for_quota = ask.tenant.priority is Priority.BATCH
         tokens = min(ask.forecast_tokens, most_tokens)
-        claim = Claim(tokens, ask.num_sequences, self._clock(), waits_for_quota)
+        claim = Claim(tokens, ask.num_sequences, self._clock(), waits_for_quota, ask.passes_queue)
         if line.num_requests or not await self._try_take(line, holder, claim):
             least_tokens = min(ask.least_tokens, most_tokens)
             self._check_line(line, holder, claim, ask, least_tokens)

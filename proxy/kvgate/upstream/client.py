@@ -1,6 +1,7 @@
 """HTTP calls to one vLLM server."""
 
 import errno
+import re
 from collections.abc import Awaitable, Mapping
 from time import monotonic
 from typing import Any
@@ -19,6 +20,9 @@ RANK_HEADER = "X-data-parallel-rank"
 
 _TOKENIZE_SECONDS = 60.0
 _MAX_TOKENS_BYTES = 16 << 20  # of a reply: over two million tokens
+_MORE_THAN_ANY_WINDOW = 1_000_000_000
+_TOLD_LIMIT = re.compile(rb"max_tokens=([1-9]\d{0,9})")
+_ABORTED = re.compile(rb'"finish_reason": ?"(?:abort|error)"')
 
 
 class UpstreamError(Exception):
@@ -27,6 +31,10 @@ class UpstreamError(Exception):
 
 class Unreachable(UpstreamError):
     """Nothing listens at the address."""
+
+
+class Failing(UpstreamError):
+    """It fails the least of requests, as it does while it drains."""
 
 
 class KeyRefused(UpstreamError):
@@ -144,14 +152,24 @@ class VllmClient:
             ("/pooling", {"input": "Hello"}),
         ):
             body = {"model": model, **fields}
-            status, _ = await self._call(
+            status, reply = await self._call(
                 path, key=self.api_key, body=body, headers=headers, seconds=seconds
             )
+            if status == 200 and _ABORTED.search(reply):
+                raise Failing("a one-token request was aborted")
             if status == 200:
                 return True
             if status >= 500 and status != 501:
-                raise UpstreamError(f"a one-token request was answered with {status}")
+                kind = UpstreamError if status == 503 else Failing  # it is only busy
+                raise kind(f"a one-token request was answered with {status}")
         return False
+
+    async def default_max_tokens(self, model: str) -> int | None:
+        """The output limit of a request that names none. vLLM tells it only in this refusal."""
+        messages = [{"role": "user", "content": "Hello"}]
+        body = {"model": model, "messages": messages, "min_tokens": _MORE_THAN_ANY_WINDOW}
+        _, reply = await self._call("/v1/chat/completions", key=self.api_key, body=body)
+        return int(found[1]) if (found := _TOLD_LIMIT.search(reply)) else None
 
     async def has_model(self, model: str, seconds: float) -> bool:
         """Asks for one token of it, which makes vLLM load an adapter that it can find."""

@@ -16,7 +16,7 @@ from typing import Protocol
 
 from xxhash import xxh32_hexdigest
 
-from kvgate.upstream.client import KeyRefused, Unreachable, UpstreamError, VllmClient
+from kvgate.upstream.client import Failing, KeyRefused, Unreachable, UpstreamError, VllmClient
 from kvgate.upstream.discovery import Facts, discover, list_models
 from kvgate.upstream.engine import Engine
 from kvgate.upstream.metrics import Scrape
@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 TICK_SECONDS = 0.1
 RETRY_SECONDS = 0.5
 RECHECK_SECONDS = 5.0  # /health and /v1/models
+EXAMINE_SECONDS = 2.0  # a replica that fails does so at once, and a slow one is not failing
 _OUR_LIMITS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL)
 
 
@@ -72,6 +73,8 @@ class Replica:
         self._restarted = False
         self._recheck_at = 0.0
         self._retired = False
+        self._examinations: dict[Engine, asyncio.Task[None]] = {}
+        self._default_max_tokens: asyncio.Task[int | None] | None = None
         self._first_rank = 0  # the engine that its rank header calls 0
 
     @property
@@ -102,8 +105,8 @@ class Replica:
                         await self._test_for_hang(engine)
         finally:
             self.client.connections.close()
-            follower.cancel()
-            await asyncio.wait([follower])
+            tasks = [follower, *self._examinations.values(), self._default_max_tokens]
+            await asyncio.gather(*(t for t in tasks if t and t.cancel()), return_exceptions=True)
 
     def retire(self) -> None:
         self._retired = True
@@ -111,6 +114,25 @@ class Replica:
     def suspect(self) -> None:
         """A request has failed here: check its health now."""
         self._recheck_at = 0.0
+
+    async def examine(self, engine: Engine) -> bool:
+        """A request has failed here. False if a probe does too, and the replica is set aside.
+
+        /health cannot tell: it says 200 for as long as vLLM drains.
+        """
+        self.suspect()
+        if self.up:
+            if engine not in self._examinations:
+                self._examinations[engine] = asyncio.create_task(self._examine(engine))
+            await asyncio.wait([self._examinations[engine]])
+        return self.up
+
+    async def default_max_tokens(self) -> int | None:
+        """The model's own output limit, asked for once each time that the replica comes up."""
+        self._default_max_tokens = self._default_max_tokens or asyncio.create_task(
+            self._ask_limit()
+        )
+        return await asyncio.shield(self._default_max_tokens)
 
     async def is_alive(self) -> bool:
         try:
@@ -151,6 +173,24 @@ class Replica:
         self._restarted = True
         self.set_aside(State.WARMING, "vLLM has restarted")
 
+    async def _examine(self, engine: Engine) -> None:
+        assert self.facts is not None
+        try:
+            await self.client.probe(self.facts.model, self.pin(engine), EXAMINE_SECONDS)
+        except UpstreamError as error:
+            if isinstance(error, Failing | Unreachable):
+                self.set_aside(State.DOWN, str(error))
+        finally:
+            del self._examinations[engine]
+
+    async def _ask_limit(self) -> int | None:
+        assert self.facts is not None
+        try:
+            return await self.client.default_max_tokens(self.facts.model)
+        except UpstreamError:
+            self._default_max_tokens = None
+            return None
+
     async def _follow(self) -> None:
         while True:
             try:
@@ -176,7 +216,7 @@ class Replica:
         await asyncio.gather(*(self._warm_up(facts, engine) for engine in self.engines))
         self._enter(State.WARMING, self.problem)
         await self._owner.prepare(self, restarted=self._restarted)
-        self._restarted = False
+        self._restarted, self._default_max_tokens = False, None
         self._recheck_at = monotonic() + RECHECK_SECONDS
         self._enter(State.UP, None)
         log.info("%s is up.", self.name)
@@ -207,6 +247,8 @@ class Replica:
     async def _warm_up(self, facts: Facts, engine: Engine) -> None:
         try:
             await self.client.probe(facts.model, self.pin(engine), self._owner.stall_seconds)
+        except Failing:
+            raise  # though its counters move, as those of one that drains do
         except UpstreamError:
             # A server that is too busy with other clients to take the request is warm already.
             before = facts.scrape.readings.get(engine.rank)
@@ -279,8 +321,9 @@ class Replica:
         try:
             if self.facts is not None:
                 await self.client.probe(self.facts.model, self.pin(engine), seconds)
-        except Unreachable:
-            pass  # it is shutting down, and will finish or close its connections itself
+        except (Unreachable, Failing) as error:
+            # It is shutting down, and will finish or close its connections itself.
+            self.set_aside(State.DOWN, str(error))
         except UpstreamError:
             if engine.progress_at < began:
                 self.set_aside(State.HUNG, f"no progress for {seconds:g} s, and a probe failed")

@@ -130,7 +130,7 @@ class Compute:
 
     def generated_tokens(self, run: Run, now: float) -> float:
         request = run.ticket.request
-        seen = request.num_events * run.ticket.profile.tokens_per_event / request.num_sequences
+        seen = request.num_output_tokens / request.num_sequences
         if run.is_sliced or (request.stream and not (request.hides_tokens and seen)):
             return seen
         return max(seen, self.steps.steps(now) - run.first_step)

@@ -134,24 +134,30 @@ class EngineState:
         self.compute.first_output(run, now)
         self.full_until = -math.inf
 
-    def stop(self, run: Run, now: float, usage: Usage | None) -> int:
-        """Release a run, whose answer is complete if there is `usage`. Gives its output tokens."""
+    def stop(self, run: Run, now: float, usage: Usage | None) -> int | None:
+        """Release a run, whose answer is complete if there is `usage`.
+
+        Gives its output tokens, or None if its prompt had not been computed.
+        """
         request = run.ticket.request
         self.compute.stopping(run, usage, now)
+        is_computed = usage is not None or not (self.prefill.forget(run) or run.is_sliced)
         if usage is None:
             self.ledger.advance(run, self.compute.generated_tokens(run, now))
-            self.ledger.close(run, computed=not (self.prefill.forget(run) or run.is_sliced))
+            self.ledger.close(run, computed=is_computed)
         else:
             self.ledger.advance(run, usage.output_tokens / request.num_sequences)
             self.cache.note_extremes()
             self.prefill.completed(run, now)
             idle_room = self.ledger.close(run, computed=True)
-            self._learn_from(run, usage, now)
+            self._learn_from(run, now)
             if len(run.leaves) == 1:
                 self._keep_seat(run, idle_room, now)
         self.full_until = -math.inf
         self._changed(now)
-        return usage.output_tokens if usage else round(run.generated_tokens * request.num_sequences)
+        if usage is not None:
+            return usage.output_tokens
+        return round(run.generated_tokens * request.num_sequences) if is_computed else None
 
     def change_spec(self, spec: PoolSpec) -> None:
         if replace(spec, max_num_seqs=self.spec.max_num_seqs) != self.spec:
@@ -244,15 +250,10 @@ class EngineState:
         else:
             self.fullness = self.ledger.num_sequences / (self.spec.max_num_seqs or 1)
 
-    def _learn_from(self, run: Run, usage: Usage, now: float) -> None:
+    def _learn_from(self, run: Run, now: float) -> None:
         request, profile = run.ticket.request, run.ticket.profile
         if not request.forced_output and run.generated_tokens < request.max_tokens:
             profile.lengths.ended(run.generated_tokens)
-        if request.num_events and not request.hides_tokens:
-            # Opening and closing events carry no tokens, so long answers say the most.
-            weight = request.num_events / (request.num_events + 500)
-            ratio = usage.output_tokens / request.num_events
-            profile.tokens_per_event += weight * (ratio - profile.tokens_per_event)
         counted = self.cache.correction.reading.generation_tokens_total is not None
         if run.generated_tokens and not (counted and self.cache.correction.fresh(now)):
             self._steps.timed(now, run.generated_tokens, now - run.started_at)
