@@ -40,6 +40,17 @@ async def test_the_first_version_of_the_output_still_resumes(files, stub):
     assert stub.prompts == ["question r1"]
 
 
+async def test_a_job_of_the_first_release_keeps_its_whole_answers_and_runs_the_rest(files, stub):
+    """That release wrote the output, from the input beside it."""
+    shutil.copy(Path(__file__).with_name("input_v1.jsonl"), files.input)
+    shutil.copy(Path(__file__).with_name("output_v1.jsonl"), files.out)
+    whole = [row for row in files.rows if row["custom_id"] in ("chat", 7, "response", "message")]
+    rows = await files.run(stub.url)
+    assert rows[:4] == whole
+    assert {row["custom_id"] for row in rows[4:]} == {"cut response", "cut message", "no url"}
+    assert ([row["error"] for row in rows], len(stub.posts)) == ([None] * 7, 3)
+
+
 async def test_failed_rows_are_replaced_in_the_same_file(files, stub, tmp_path):
     real = tmp_path / "real.jsonl"
     real.touch(0o600)

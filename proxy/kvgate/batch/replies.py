@@ -10,9 +10,10 @@ import msgspec
 from msgspec import Raw
 
 from kvgate.admission import Usage
-from kvgate.api import Api, engine_gave_up
+from kvgate.api import Api
 from kvgate.api.fields import as_object
 from kvgate.api.usage import read_usage
+from kvgate.batch.endings import is_cut_off
 from kvgate.batch.rows import Error, Response
 from kvgate.outcome import Outcome
 
@@ -59,8 +60,8 @@ class Reply:
             return Verdict.FAULT
         if status < 300:
             # The headers of a large reply left before its end was known, so the body is read too.
-            is_cut_off = self.outcome == Outcome.UPSTREAM_ERROR or engine_gave_up(self.body)
-            is_whole = self._gist is not None and not is_cut_off
+            has_failed = self.outcome == Outcome.UPSTREAM_ERROR or is_cut_off(self.body)
+            is_whole = self._gist is not None and not has_failed
             return Verdict.ANSWERED if is_whole else Verdict.FAULT
         if status < 400 or status == 401 or (status == 429 and is_final):
             return Verdict.BARRED

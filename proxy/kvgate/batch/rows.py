@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import msgspec
 from msgspec import Raw
 
-from kvgate.api import engine_gave_up
+from kvgate.batch.endings import is_cut_off
 from kvgate.batch.lines import CustomId
 
 # The digit is the format's version. A release that changes `Line.digest` must change it too.
@@ -64,8 +64,8 @@ def load_row(text: bytes) -> StoredRow | None:
     if not (found := _ID_PATTERN.fullmatch(row.id)):
         return None
     # Release 0.1.0 wrote some answers that vLLM had cut off as if they had succeeded.
-    is_cut_off = row.response is not None and engine_gave_up(bytes(row.response.body))
-    return StoredRow(int(found[1], 16), row.custom_id, row.error is not None or is_cut_off)
+    failed = row.error is not None or (row.response is not None and is_cut_off(row.response.body))
+    return StoredRow(int(found[1], 16), row.custom_id, failed)
 
 
 def is_json(text: bytes) -> bool:
