@@ -40,7 +40,7 @@ def compare(seed: int) -> Comparison:
 
 def search(options: Options) -> Rows:
     """Random engines, habits and lengths, with no settings against no proxy. Shows the worst."""
-    with ProcessPoolExecutor() as pool:
+    with ProcessPoolExecutor(options.num_processes) as pool:
         found = list(pool.map(compare, options.cases))
     yield (
         "Seed",

@@ -1,17 +1,22 @@
 """Clients, an optional gate and replicas, joined as the server joins them."""
 
+import math
 import random
+import re
 import sys
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 
+import numpy as np
+
 from kvgate.admission import (
     TOKEN_BYTES,
     Admission,
     PoolSpec,
     Priority,
+    QueueLimits,
     Reading,
     Request,
     Slice,
@@ -48,18 +53,25 @@ NO_SETTINGS = (
 TOKENIZE_SECONDS_PER_TOKEN = 3e-6  # vLLM's own, before its scheduler sees a request
 READ_ID_SECONDS = 0.5e-6  # the same, for a prompt that comes as token ids
 MAX_RETRY_HINT_SECONDS = 120
+READ_TIMEOUT_SHARE = 0.9  # of an announced time-out, as the server takes it
 
 # A chat template's tokens, in about the usual numbers.
 _DEFAULT_SYSTEM, _USER, _ASSISTANT = b"syst" * 21, b"user" * 4, b"asst" * 5
+_ANSWERS = re.compile(_ASSISTANT + b".*?" + _USER, re.DOTALL)
 
 
 @dataclass(frozen=True, slots=True)
 class Setup:
     engine: EngineConfig = field(default_factory=EngineConfig)
     num_replicas: int = 1
+    other_replicas: Sequence[EngineConfig] = ()  # unlike those
     tenants: Sequence[TenantPolicy] | None = TENANTS  # None for no proxy: replicas take turns
+    limits: QueueLimits = field(default_factory=QueueLimits)
     stream: bool = True
     retries: int = 0
+    timeout_seconds: float = math.inf  # an SDK's, which it announces, and retries after
+    drops_thinking_every: int = 0  # turns. The template then leaves the answers so far out
+    count_error: float = 0.0  # kvgate's, as a share: it can only estimate prompts with media
     metrics: bool = True
     exact_ids: bool = True  # kvgate knows each prompt's tokens, so it can send slices
     old_labels: bool = False  # describe the cache as vLLM 0.20 does
@@ -80,6 +92,7 @@ class _Attempt:
     conversation: Conversation
     turn: int
     retries_left: int
+    prompt: bytes
     request: Request
     result: Result
     replica: Replica | None = None
@@ -101,9 +114,21 @@ def _tokens(span: Span) -> bytes:
     return (_block_tokens if span.num_tokens <= 64 else _block_tokens.__wrapped__)(span)
 
 
-def _pool_spec(setup: Setup) -> PoolSpec:
+def _as_counted(prompt: bytes, error: float) -> bytes:
+    """Longer or shorter by this share, such that equal prefixes stay equal."""
+    if not error:
+        return prompt
+    tokens = np.frombuffer(prompt, np.uint32)
+    return bytes(tokens[np.arange(0, len(tokens) - 0.5, 1 / (1 + error)).astype(int)].data)
+
+
+def _without_answers(history: bytes) -> bytes:
+    return _ANSWERS.sub(_ASSISTANT + _USER, history + _USER).removesuffix(_USER)
+
+
+def _pool_spec(setup: Setup, config: EngineConfig) -> PoolSpec:
     """What the server would discover from this engine's labels."""
-    config, labels = setup.engine, setup.engine.cache_labels()
+    labels = config.cache_labels()
     if setup.old_labels:
         del labels["kv_cache_size_tokens"], labels["kv_cache_max_concurrency"]
         if config.layout.num_state_layers:  # the engine enlarges its blocks, and does not tell
@@ -117,11 +142,13 @@ class _Simulation:
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         self._clock = Clock()
+        configs = [*[setup.engine] * setup.num_replicas, *setup.other_replicas]
         self._replicas = {
-            str(number): Replica(setup.engine, self._clock, self._deliver)
-            for number in range(setup.num_replicas)
+            str(number): Replica(config, self._clock, self._deliver)
+            for number, config in enumerate(configs)
         }
-        self._gate = None if setup.tenants is None else Admission(tenants=setup.tenants)
+        tenants = setup.tenants
+        self._gate = None if tenants is None else Admission(setup.limits, tenants=tenants)
         self._attempts: dict[object, _Attempt] = {}
         self._results: list[Result] = []
         self._num_conversations = 0
@@ -133,9 +160,8 @@ class _Simulation:
 
     def run(self, conversations: Sequence[Conversation]) -> Report:
         if self._gate:
-            spec = _pool_spec(self._setup)
-            for name in self._replicas:
-                self._gate.set_pool("model", name, spec)
+            for name, replica in self._replicas.items():
+                self._gate.set_pool("model", name, _pool_spec(self._setup, replica.engine.config))
                 if self._setup.metrics:
                     self._scrape(self._gate, name)
         self._num_conversations = len(conversations)
@@ -158,6 +184,8 @@ class _Simulation:
     def _begin_turn(self, conversation: Conversation, turn: int, history: bytes) -> None:
         message = b"".join(map(_tokens, conversation.turns[turn].spans))
         history *= conversation.turns[turn].resends_history
+        if (every := self._setup.drops_thinking_every) and not turn % every:
+            history = _without_answers(history)
         self._send(conversation, turn, history + _USER + message + _ASSISTANT, self._setup.retries)
 
     def _send(self, conversation: Conversation, turn: int, prompt: bytes, retries: int) -> None:
@@ -165,14 +193,22 @@ class _Simulation:
         room = self._setup.engine.max_model_len - size
         limit = min(conversation.turns[turn].max_tokens or room, room)
         tenant = DEFAULT_TENANT if self._setup.tenants == NO_SETTINGS else conversation.tenant
-        request = Request(tenant, "model", [prompt], limit, stream=self._setup.stream)
-        request.exact_ids, request.member = self._setup.exact_ids, conversation.user or ""
+        setup = self._setup
+        counted = _as_counted(prompt, setup.count_error)
+        request = Request(tenant, "model", [counted], limit, stream=setup.stream)
+        request.exact_ids = setup.exact_ids and not setup.count_error
+        request.is_estimate, request.member = bool(setup.count_error), conversation.user or ""
+        request.is_retry = retries < setup.retries
+        if conversation.patience_seconds >= setup.timeout_seconds:
+            request.max_wait_seconds = READ_TIMEOUT_SHARE * setup.timeout_seconds
         result = Result(
             conversation.label or conversation.tenant, now, size=size, prompt_tokens=size
         )
-        attempt = self._attempts[request] = _Attempt(conversation, turn, retries, request, result)
+        attempt = _Attempt(conversation, turn, retries, prompt, request, result)
+        self._attempts[request] = attempt
         self._results.append(result)
-        self._clock.after(conversation.patience_seconds, partial(self._lose_patience, request))
+        patience_seconds = min(conversation.patience_seconds, setup.timeout_seconds)
+        self._clock.after(patience_seconds, partial(self._lose_patience, request))
         if room <= 0:
             self._end(attempt, Status.FAILED)
         elif self._gate is None:
@@ -181,7 +217,7 @@ class _Simulation:
             try:
                 self._gate.submit(request, now)
             except Refusal as refusal:
-                self._refused(attempt, refusal)
+                self._fail(attempt, Status.REFUSED, refusal.retry_after_seconds)
             self._poll()
 
     def _forward(self, attempt: _Attempt, pool: str) -> None:
@@ -190,7 +226,7 @@ class _Simulation:
                 attempt.replica = self._replicas[pool]
                 length = attempt.conversation.turns[attempt.turn].num_output_tokens
                 request = attempt.request
-                attempt.replica.add(request, request.prompts[0], min(length, request.max_tokens))
+                attempt.replica.add(request, attempt.prompt, min(length, request.max_tokens))
 
         seconds = self._setup.network_seconds + TOKENIZE_SECONDS_PER_TOKEN * attempt.result.size
         seconds += self._setup.frontend_seconds * self._jitter.uniform(0, 2)
@@ -240,16 +276,18 @@ class _Simulation:
         if attempt and attempt.last_token_at is None:
             if attempt.replica:
                 attempt.replica.abort(request)
-            self._end(attempt, Status.GAVE_UP)
+            if attempt.conversation.patience_seconds < self._setup.timeout_seconds:
+                attempt.retries_left = 0  # its caller has left
+            self._fail(attempt, Status.GAVE_UP, None)
             self._poll()
 
-    def _refused(self, attempt: _Attempt, refusal: Refusal) -> None:
+    def _fail(self, attempt: _Attempt, status: Status, hint_seconds: float | None) -> None:
         """The SDKs follow a hint of up to two minutes. Without one, they back off from 0.5 s."""
         attempt.result.retried = attempt.retries_left > 0
-        self._end(attempt, Status.REFUSED)
+        self._end(attempt, status)
         if attempt.retries_left:
-            again = (attempt.conversation, attempt.turn, attempt.request.prompts[0])
-            seconds = refusal.retry_after_seconds or 0
+            again = (attempt.conversation, attempt.turn, attempt.prompt)
+            seconds = hint_seconds or 0
             if not 0 < seconds <= MAX_RETRY_HINT_SECONDS:
                 backoff = min(8, 0.5 * 2 ** (self._setup.retries - attempt.retries_left))
                 seconds = backoff * self._jitter.uniform(0.75, 1)
@@ -263,7 +301,7 @@ class _Simulation:
             usage = Usage(result.size, result.output_tokens) if status is Status.OK else None
             self._gate.finish(request, self._clock.now, usage)
         if status is Status.OK and attempt.turn + 1 < len(turns):
-            history = request.prompts[0] + output_tokens(result.output_tokens)
+            history = attempt.prompt + output_tokens(result.output_tokens)
             begin = partial(self._begin_turn, attempt.conversation, attempt.turn + 1, history)
             self._clock.after(turns[attempt.turn].pause_seconds, begin)
         elif not result.retried:
@@ -284,7 +322,7 @@ class _Simulation:
             elif isinstance(decision, Slice):
                 self._forward_slice(decision)
             else:
-                self._refused(attempt, decision.refusal)
+                self._fail(attempt, Status.REFUSED, decision.refusal.retry_after_seconds)
         self._poll_at = at = self._gate.next_poll_at
         if at is not None:
             self._clock.after(at - self._clock.now, partial(self._wake, at))

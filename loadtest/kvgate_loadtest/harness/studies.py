@@ -31,6 +31,11 @@ class Options:
     seeds: range
     cases: range  # the seeds of the search's cases
     recording: Path | None  # of agent conversations
+    only: str | None = None  # a pattern for the names of the yardstick's runs
+    is_alone: bool = False  # the yardstick runs with no proxy
+    save: Path | None = None
+    against: Path | None = None
+    num_processes: int | None = None  # None for one on each core
 
 
 def _latency(name: str, seconds: list[float | None]) -> str:

@@ -14,6 +14,7 @@ class EngineConfig:
     max_num_batched_tokens: int = 2048
     max_model_len: int = 16384
     speed: float = 1.0
+    prompt_cost: float = 1.0  # how many times dearer a prompt is, as on a CPU or an old card
     prefix_caching: bool = True
     layout: Layout = field(default_factory=Layout)
     num_speculative_tokens: int = 0

@@ -120,7 +120,8 @@ class Engine:
         budget = self._serve_running(self.config.max_num_batched_tokens)
         if self._preemptions == preemptions_before:
             self._admit_waiting(budget)
-        seconds = step_seconds(self._chunks) / self.config.speed if self._chunks else 0.0
+        seconds = step_seconds(self._chunks, self.config.prompt_cost) if self._chunks else 0.0
+        seconds /= self.config.speed
         self._busy_seconds += seconds
         return seconds
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from kvgate_loadtest.workloads import h100
-from kvgate_loadtest.workloads.draws import AgentShape, Draws, batch_job
-from kvgate_loadtest.workloads.model import UNSCALED, Conversation, Sizes
+from kvgate_loadtest.workloads.draws import AgentShape, Draws, batch_job, chat_job
+from kvgate_loadtest.workloads.model import UNSCALED, Conversation, Sizes, Turn
 
 _AGENT = AgentShape(500, 4000, 8, observation=200, answer=30, pause_seconds=(0.1, 0.6))
 
@@ -101,6 +101,35 @@ def _summaries(draws: Draws) -> list[Conversation]:
     ]
 
 
+def _long_batch(draws: Draws) -> list[Conversation]:
+    turns = (
+        Turn(
+            (draws.span(draws.length(500)),),
+            draws.answer(draws.length(1500, 0.3)),
+            draws.sizes.max_tokens,
+        )
+        for _ in range(draws.count(70))
+    )
+    return [batch_job(0, turn) for turn in turns]
+
+
+def _surge(draws: Draws) -> list[Conversation]:
+    """Long batch answers have filled the cache when 16 people each send a document, twice."""
+    starts = [at * draws.sizes.duration for at in (25, 70) for _ in range(draws.count(16))]
+    return _long_batch(draws) + [
+        chat_job("chat", at + draws.random.uniform(0, 2), draws.question(1500, 100))
+        for at in starts
+    ]
+
+
+def _latecomers(draws: Draws) -> list[Conversation]:
+    """The same batch, and after 25 s a standard tenant with 12 large prompts."""
+    return _long_batch(draws) + [
+        Conversation("agents", 25 * draws.sizes.duration, (draws.question(3000, 100),))
+        for _ in range(draws.count(12))
+    ]
+
+
 RIG_WORKLOADS: dict[str, Callable[[Draws], list[Conversation]]] = {
     "light": _light,
     "overload": _overload,
@@ -116,6 +145,8 @@ RIG_WORKLOADS: dict[str, Callable[[Draws], list[Conversation]]] = {
     "colleagues": _colleagues,
     "long_prompts": _long_prompts,
     "summaries": _summaries,
+    "surge": _surge,
+    "latecomers": _latecomers,
 }
 WORKLOADS = RIG_WORKLOADS | h100.WORKLOADS
 
