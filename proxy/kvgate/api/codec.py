@@ -44,11 +44,12 @@ class Body(dict[str, Any]):
     So a change inside a value reaches vLLM only if that value is assigned again.
     """
 
-    __slots__ = ("_decoded", "intricacy")
+    __slots__ = ("_decoded", "inner_keys", "intricacy")
 
     def __init__(self, fields: dict[str, Any]) -> None:
         super().__init__(fields)
         self.intricacy = 0  # the values that were decoded, each weighted by its depth
+        self.inner_keys: set[str] = set()  # of all objects in the fields that are decoded
         self._decoded: dict[str, Any] = {}
 
     def __getitem__(self, name: str) -> Any:
@@ -58,17 +59,22 @@ class Body(dict[str, Any]):
         if name not in self._decoded:
             self._decoded[name] = value = _decode(_VALUE, value)
             if type(value) is list or type(value) is dict:
-                self.intricacy += _intricacy(value)
+                self.intricacy += _intricacy(value, self.inner_keys)
         return self._decoded[name]
 
     def get(self, name: str, default: Any = None) -> Any:
         return self[name] if name in self else default  # noqa: SIM401
 
-    def is_decoded(self, name: str) -> bool:
-        return name in self._decoded
+    def undecoded(self) -> list[tuple[str, Raw]]:
+        decoded = self._decoded
+        return [each for each in self.items() if each[0] not in decoded and type(each[1]) is Raw]
+
+    def decoded(self) -> list[tuple[str, Any]]:
+        return list(self._decoded.items())
 
     def forget_decoded(self) -> None:
         self._decoded.clear()
+        self.inner_keys.clear()
 
     def replace(self, changes: dict[Place, Any]) -> None:
         """Replace values inside fields. Every other value keeps its text."""
@@ -76,7 +82,7 @@ class Body(dict[str, Any]):
         for name, value in changed.items():
             # All are copied, so that the old text of the body can be freed.
             self[name] = Raw(dump_body(value))
-        self._decoded.clear()
+        self.forget_decoded()
 
     def pieces(self) -> list[Piece]:
         """Its JSON, with no copy made of a large field."""
@@ -162,16 +168,23 @@ def _check_items(raw: bytes) -> None:
                 raise invalid(f"The request body holds more than {most} {kind}.")
 
 
-def _intricacy(value: Any) -> int:
-    """A template may print each value on a line of its own, indented by its depth."""
+def _intricacy(value: Any, keys: set[str]) -> int:
+    """A template may print each value on a line of its own, indented by its depth.
+
+    This visits every object, so it also adds their keys to `keys`.
+    """
     total, level = 0, [value]
     for depth in range(1, MAX_DEPTH):
         below = []
-        for container in level:
-            values = container.values() if type(container) is dict else container
+        for values in level:
+            if type(values) is dict:
+                keys.update(values)
+                values = values.values()
             total += depth * len(values)
             if len(values) <= _LONG_LIST or not {dict, list}.isdisjoint(map(type, values)):
-                below += [each for each in values if type(each) is dict or type(each) is list]
+                for each in values:
+                    if type(each) is dict or type(each) is list:
+                        below.append(each)
         if not (level := below):
             return total
     raise invalid(_TOO_DEEP)

@@ -8,10 +8,8 @@ key. Only the values that are known to be the caller's own data are not searched
 import hashlib
 import hmac
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
-
-from msgspec import Raw
 
 from kvgate.api.codec import Body, Place
 from kvgate.api.fields import Json, as_object, must_be
@@ -29,9 +27,9 @@ _OWN_DATA = frozenset(
     | {"response_format", "structured_outputs", "guided_json", "output_config", "text"}
     | {"chat_template_kwargs"}
 )
-_PLAIN_KEYS = frozenset({"role", "content", "type", "text", "name", "tool_call_id", "tool_calls"})
+# Without one of these keys, a medium has nothing to check or replace. Embeddings may be in `data`.
+_TELLING_KEYS = frozenset({*_URL_KEYS, "url", "uuid", "source", "data"})
 _CONTAINERS = frozenset({dict, list})
-_LONG_LIST = 64
 # A field that nothing else reads is decoded only if it may have such a key, perhaps in escapes.
 # One pattern for all would be many times slower.
 _ID_SIGNS = (re.compile(rb'uuid"'), re.compile(rb"\\u00[5-7]"))
@@ -60,33 +58,25 @@ def make_ids_private(body: Body, namespace: str | None) -> bool:
 
 
 def _find(body: Body, signs: tuple[re.Pattern[bytes], ...]) -> Found:
+    for name, raw in body.undecoded():
+        text = memoryview(raw)
+        if text[0] in b"[{" and name not in _OWN_DATA and any(sign.search(text) for sign in signs):
+            body.get(name)
     found: Found = []
-    for name, text in body.items():
-        if type(text) is not Raw or name in _OWN_DATA:
-            continue
-        if body.is_decoded(name) or _has_sign(memoryview(text), signs):
-            value = body[name]
-            if type(value) in _CONTAINERS:
+    # A request of text alone ends here, having cost no walk of its own.
+    if _has_telling_key(body.inner_keys):
+        for name, value in body.decoded():
+            if name not in _OWN_DATA and type(value) in _CONTAINERS:
                 _search(value, (name,), name in _PART_LISTS and type(value) is list, found)
     return found
 
 
-def _has_sign(text: memoryview, signs: tuple[re.Pattern[bytes], ...]) -> bool:
-    return text[0] in b"[{" and any(sign.search(text) for sign in signs)
-
-
 def _search(value: Json | list[Any], place: Place, is_part: bool, found: Found) -> None:
     if isinstance(value, list):
-        if len(value) > _LONG_LIST and _CONTAINERS.isdisjoint(map(type, value)):
-            return  # token ids
-        for index, item in enumerate(value):
-            if type(item) is dict:
-                # Most messages and parts hold only text, and this test is all that they cost.
-                if item.keys() <= _PLAIN_KEYS and type(item.get("content")) not in _CONTAINERS:
-                    continue
-            elif type(item) is not list:
-                continue
-            _search(item, (*place, index), is_part, found)
+        if not _CONTAINERS.isdisjoint(map(type, value)):  # this passes quickly over token ids
+            for index, item in enumerate(value):
+                if type(item) in _CONTAINERS:
+                    _search(item, (*place, index), is_part, found)
         return
     if _is_medium(value, is_part):
         found.append((place, value))
@@ -99,9 +89,14 @@ def _search(value: Json | list[Any], place: Place, is_part: bool, found: Found) 
 
 
 def _is_medium(fields: Json, is_part: bool) -> bool:
-    if _has_media_type(fields):
-        return True
-    return is_part and any(key in _MEDIA_KEYS or key.endswith(EMBEDS_SUFFIX) for key in fields)
+    if not _has_telling_key(fields):
+        return False
+    has_media_key = any(key in _MEDIA_KEYS or key.endswith(EMBEDS_SUFFIX) for key in fields)
+    return _has_media_type(fields) or (is_part and has_media_key)
+
+
+def _has_telling_key(keys: Collection[str]) -> bool:
+    return not _TELLING_KEYS.isdisjoint(keys) or EMBEDS_SUFFIX in " ".join(keys)
 
 
 def _has_media_type(fields: Json) -> bool:
