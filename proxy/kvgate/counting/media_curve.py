@@ -16,7 +16,7 @@ from kvgate.api.media_headers import Size
 
 Floats = NDArray[np.floating[Any]]
 
-_MAX_SIZES = 256  # in all the requests that are remembered
+_MAX_SIZES = 64  # in all the requests that are remembered, unless the last alone has more
 _TILE_PIXELS = (336, 384, 448, 512, 560)
 _GRID_TILE_PIXELS = 448
 _GRIDS = np.array(

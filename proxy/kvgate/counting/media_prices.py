@@ -17,7 +17,7 @@ from kvgate.counting.media_curve import Curve
 K = TypeVar("K")
 V = TypeVar("V")
 
-_MAX_CURVES = 256
+_MAX_CURVES = 1024
 _MAX_KNOWN_MEDIA = 16_384
 _MAX_REMEMBERED_AT_ONCE = 1024
 _KEPT_ERROR = 0.08  # a price that is this close is not changed
