@@ -11,5 +11,7 @@ scrape_configs:
   # The alert KvgateDown looks for this job name.
   - job_name: kvgate
     # The admin port of every proxy, and no load balancer: each counts only its own requests.
+    # From another machine, budgets name their members only to a scrape with one of admin.api_keys:
+    # authorization: {credentials_file: /etc/prometheus/kvgate-admin-key}
     static_configs:
       - targets: ["127.0.0.1:8081"]

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from kvgate.settings import key_digest
-from tests.support.gate import Reply, settings_for
+from tests.support.gate import Reply, settings_for, words
 
 PRIVATE = ("/", "/status", "/history")
 OPEN = ("/health", "/ready", "/metrics")
@@ -45,6 +45,24 @@ async def test_pages_need_a_key_and_probes_do_not(start_gate, vllm, tmp_path, mo
         assert b"ann@" not in (await get(gate, path)).body
     assert (await gate.chat(key="plain")).status == 401
     assert tokens(caplog) == []
+
+
+async def test_metrics_name_members_only_to_the_holder_of_a_key(start_gate, vllm, tmp_path):
+    members = {f"{name}@example.com": {"api_keys": name} for name in ("ann", "bob", "cy")}
+    budgets = {"tokens_per_day": 9000, "member_defaults": {"tokens_per_day": 1000}}
+    tenants = {"team": {"members": members, **budgets}}
+    admin = EVERYWHERE | {"api_keys": "key"}
+    gate = await start_gate(vllm, admin=admin, tenants=tenants, state_dir=tmp_path)
+    await gate.chat(words(95), key="bob")
+    await gate.records(1)
+
+    async def left(key):
+        page = (await get(gate, "/metrics", key)).body.decode()
+        assert key or "@example" not in page
+        return dict(re.findall(r'budget_left_tokens{member="(.*?)".* (\d+)', page))
+
+    assert await left(None) == {"": "8900", "a member": "900"}
+    assert (await left("key"))["bob@example.com"] == "900"
 
 
 async def test_with_no_key_set_each_start_prints_a_link_of_its_own(start_gate, vllm, caplog):

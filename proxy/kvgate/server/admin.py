@@ -57,7 +57,7 @@ def admin_handler(
             case "/ready":
                 return probe_reply(problem())
             case "/metrics":
-                pieces = map(str.encode, metrics.pieces())
+                pieces = map(str.encode, metrics.pieces(names_members=is_allowed))
                 return await _in_turns(request, _METRICS_TYPE, pieces, METRICS_PER_TURN)
             case "/status":
                 return await _in_turns(request, JSON, reports.status(), TENANTS_PER_TURN)

@@ -97,7 +97,7 @@ class Metrics:
             wait_p95_seconds=waits[len(waits) * 95 // 100] if waits else None,
         )
 
-    def pieces(self) -> Iterator[str]:
+    def pieces(self, *, names_members: bool = True) -> Iterator[str]:
         """The page, in parts that each take little time."""
         status = self.snapshot()
         yield generate_latest(self.registry).decode()
@@ -105,7 +105,7 @@ class Metrics:
         yield from queues_text(self._tenants(), status)
         yield from series_text(list(self._series.values()))
         if self.budgets:
-            yield from budgets_text(self.budgets.tenants, self.budgets.status)
+            yield from budgets_text(self.budgets.tenants, self.budgets.status, names_members)
 
     def _new_series(self, tenant: str, model: str) -> Series:
         series = self._series[tenant, model] = Series(tenant, model)
