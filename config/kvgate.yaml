@@ -16,6 +16,7 @@ upstreams:
   - url: http://127.0.0.1:8000
     #api_key: env:VLLM_API_KEY  # if vLLM was started with --api-key
   #- {url: "http://vllm.internal:8000", discover: dns}  # each address is a replica
+  #- unix:///run/vllm.sock  # if vLLM was started with --uds
 
 #models:
 #  meta-llama/Llama-3.1-8B-Instruct:

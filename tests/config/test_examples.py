@@ -36,7 +36,7 @@ def test_the_example_loads_with_every_option_switched_on(tmp_path, monkeypatch):
     (tmp_path / "chat.jinja").touch()
     text = re.sub(r"(?m)^( *)#(?=[a-z-]|  +\S+:)", r"\1", (CONFIG / "kvgate.yaml").read_text())
     settings = load(text, tmp_path)
-    assert [upstream.discover for upstream in settings.upstreams] == [None, "dns"]
+    assert [upstream.discover for upstream in settings.upstreams] == [None, "dns", None]
     assert [model.aliases for model in settings.models.values()] == [("gpt-4o",)]
     assert not settings.resolved_tenants()["nightly"].cache_salt
     assert (settings.root_path, len(settings.admin.api_keys)) == ("/llm", 1)

@@ -210,6 +210,7 @@ class Fleet:
             replica = self._by_address.get(address) or self._add(address)
             key = upstream.api_key
             replica.client.api_key = key.get_secret_value() if key else None
+            replica.client.connections.tls = upstream.tls.context if upstream.tls else None
             self.replicas[replica] = upstream
         self.changed()
         for model in filter(self.counters.get, self.catalog.bases):  # its window may have changed

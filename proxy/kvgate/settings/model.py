@@ -27,6 +27,7 @@ from kvgate.settings.tenants import (
     TenantDefaults,
     TenantSettings,
 )
+from kvgate.settings.tls import Tls
 from kvgate.settings.values import (
     AnyCase,
     Bytes,
@@ -77,8 +78,8 @@ class Admin(Section):
 
 
 class UpstreamSettings(Section):
-    url: Annotated[str, AfterValidator(urls.upstream_url)]
-    """vLLM's address, with or without `/v1` or a final slash."""
+    url: Annotated[str, AfterValidator(urls.vllm_url)]
+    """vLLM's address, with or without `/v1` or a final slash. For `--uds`, `unix:///PATH`."""
 
     name: Name = ""
     """Its label in metrics and logs. `host:port`, if not set."""
@@ -95,10 +96,20 @@ class UpstreamSettings(Section):
     max_num_seqs: Count | None = None
     """Overrides the sequence cap that kvgate learns."""
 
+    tls: Tls | None = None
+
     @model_validator(mode="before")
     @classmethod
     def _bare_url(cls, data: Any) -> Any:
         return {"url": data} if isinstance(data, str) else data
+
+    @model_validator(mode="after")
+    def _suits_its_url(self) -> Self:
+        if self.tls and not self.url.startswith("https:"):
+            raise ValueError("has tls, which needs a url that starts with https://")
+        if self.discover and urls.socket_path(self.url):
+            raise ValueError("has discover, which needs a url with a host name")
+        return self
 
     def model_post_init(self, context: Any, /) -> None:
         if not self.name:

@@ -6,6 +6,20 @@ from pathlib import PurePosixPath
 from urllib.parse import SplitResult, urlsplit
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
+UNIX = "unix://"
+
+
+def vllm_url(text: str) -> str:
+    """A server's root, or a Unix socket."""
+    if not (text := text.strip()).lower().startswith(("unix:/", "/")):
+        return upstream_url(text)
+    if not (found := re.fullmatch(r"(?i:unix):(?://)?(/[^/\0][^\0]*?)(/v1)?/?", text)):
+        raise ValueError("must give a socket's whole path, as in unix:///run/vllm.sock")
+    return UNIX + found[1]
+
+
+def socket_path(url: str) -> str | None:
+    return url.removeprefix(UNIX) if url.startswith(UNIX) else None
 
 
 def upstream_url(text: str) -> str:
@@ -21,6 +35,8 @@ def upstream_url(text: str) -> str:
 
 
 def upstream_name(url: str) -> str:
+    if path := socket_path(url):
+        return path
     parts = urlsplit(url)
     port = "" if parts.port else f":{_DEFAULT_PORTS[parts.scheme]}"
     return f"{parts.netloc}{port}{parts.path}"

@@ -80,6 +80,7 @@ class _Surveyor:
             host=address.host,
             lookup_seconds=self._settings.timeouts.connect_seconds,
         )
+        client.connections.tls = upstream.tls.context if upstream.tls else None
         checkup = Checkup(
             address.name,
             kv_cache_tokens=upstream.kv_cache_tokens,

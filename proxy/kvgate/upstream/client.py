@@ -2,7 +2,8 @@
 
 import errno
 import re
-from collections.abc import Awaitable, Mapping
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
 from time import monotonic
 from typing import Any
 
@@ -18,6 +19,7 @@ from kvgate.upstream.metrics import Scrape, parse_metrics
 
 RANK_HEADER = "X-data-parallel-rank"
 
+_NOBODY_THERE = (errno.ECONNREFUSED, errno.ENOENT)  # the second, of a Unix socket
 _TOKENIZE_SECONDS = 60.0
 _MAX_TOKENS_BYTES = 16 << 20  # of a reply: over two million tokens
 _MORE_THAN_ANY_WINDOW = 1_000_000_000
@@ -41,10 +43,12 @@ class KeyRefused(UpstreamError):
     """vLLM wants an API key, and got none or a wrong one."""
 
 
-def open_session() -> aiohttp.ClientSession:
+def open_session(socket_path: str | None = None) -> aiohttp.ClientSession:
     """A session for look-ups, each of which sets its own time limit."""
     return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(
+        connector=aiohttp.UnixConnector(socket_path)
+        if socket_path
+        else aiohttp.TCPConnector(
             limit=0, keepalive_timeout=pool.IDLE_SECONDS, ssl=pool.tls_context()
         ),
         timeout=aiohttp.ClientTimeout(total=None),
@@ -73,27 +77,35 @@ class VllmClient:
         self._tls_name = URL(f"//{host}").host if host and url.startswith("https:") else None
         self.connections = pool.ConnectionPool(url, host, lookup_seconds)
 
-    def send(
+    @asynccontextmanager
+    async def send(
         self,
         method: str,
         path: str,
         body: bytes | None,
         headers: Mapping[str, str],
         key: str | None,
-    ) -> Awaitable[aiohttp.ClientResponse]:
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Start a look-up. Clients' requests go through `connections`."""
         if key:
             headers = {**headers, "Authorization": f"Bearer {key}"}
         if self._host:
             headers = {**headers, "Host": self._host}
-        return self._session.request(
-            method,
-            self.url + path,
-            data=body,
-            headers=headers,
-            allow_redirects=False,
-            server_hostname=self._tls_name,
-        )
+        async with AsyncExitStack() as stack:
+            session = self._session
+            if socket_path := self.connections.socket_path:
+                # In aiohttp a socket needs a session of its own. Connecting to one costs little.
+                session = await stack.enter_async_context(open_session(socket_path))
+            async with session.request(
+                method,
+                self.connections.url + path,
+                data=body,
+                headers=headers,
+                allow_redirects=False,
+                server_hostname=self._tls_name,
+                ssl=self.connections.tls or True,
+            ) as response:
+                yield response
 
     async def scrape(self) -> Scrape:
         began = monotonic()
@@ -193,16 +205,14 @@ class VllmClient:
         headers = {"Content-Type": "application/json", **(headers or {})}
         seconds = seconds or self._lookup_seconds
         try:
-            async with awake_timeout(seconds):
-                response = await self.send(method, path, data, headers, key)
-                async with response:
-                    if path == "/tokenize" and (response.content_length or 0) > _MAX_TOKENS_BYTES:
-                        raise UpstreamError(f"{path} gave too many tokens to read")
-                    return response.status, await response.read()
+            async with awake_timeout(seconds), self.send(method, path, data, headers, key) as reply:
+                if path == "/tokenize" and (reply.content_length or 0) > _MAX_TOKENS_BYTES:
+                    raise UpstreamError(f"{path} gave too many tokens to read")
+                return reply.status, await reply.read()
         except TimeoutError as error:
             raise UpstreamError(f"{path} did not answer within {seconds:g} s") from error
         except aiohttp.ClientError as error:
-            if isinstance(error, aiohttp.ClientOSError) and error.errno == errno.ECONNREFUSED:
+            if isinstance(error, aiohttp.ClientOSError) and error.errno in _NOBODY_THERE:
                 raise Unreachable("the connection was refused") from error
             raise UpstreamError(f"{path} failed: {error}") from error
 

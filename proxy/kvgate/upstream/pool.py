@@ -10,6 +10,7 @@ from time import monotonic
 
 from yarl import URL
 
+from kvgate.settings.urls import socket_path
 from kvgate.timeouts import awake_timeout
 from kvgate.upstream.connection import Connection
 
@@ -25,7 +26,10 @@ class CannotConnect(Exception):
 
 class ConnectionPool:
     def __init__(self, url: str, host: str | None, connect_seconds: float) -> None:
-        self._url = URL(url)
+        self.socket_path = socket_path(url)
+        self.url = "http://localhost" if self.socket_path else url  # as requests name it
+        self.tls: ssl.SSLContext | None = None  # in place of the system's authorities
+        self._url = URL(self.url)
         self._host = host or self._url.host_port_subcomponent
         self._prefix = self._url.raw_path.rstrip("/")
         self._connect_seconds = connect_seconds
@@ -82,13 +86,16 @@ class ConnectionPool:
 
     async def _connect(self) -> Connection:
         url, secure = self._url, self._url.scheme == "https"
+        loop = asyncio.get_running_loop()
         try:
             async with awake_timeout(self._connect_seconds):
-                transport, connection = await asyncio.get_running_loop().create_connection(
+                if self.socket_path:
+                    return (await loop.create_unix_connection(Connection, self.socket_path))[1]
+                transport, connection = await loop.create_connection(
                     Connection,
                     url.raw_host or "",
                     url.port or 0,
-                    ssl=tls_context() if secure else None,
+                    ssl=(self.tls or tls_context()) if secure else None,
                     server_hostname=URL(f"//{self._host}").raw_host if secure else None,
                 )
             if link := transport.get_extra_info("socket"):
