@@ -10,7 +10,7 @@ from kvgate_loadtest.sim.engine import EngineConfig
 from kvgate_loadtest.sim.requests import ApiError
 from kvgate_loadtest.sim.server import SimulatedVllm
 from kvgate_loadtest.words import WORDS
-from tests.support.gate import chat_body
+from tests.support.gate import chat_body, settings_for
 from tests.support.waiting import until
 
 TENANTS = {
@@ -119,3 +119,33 @@ async def test_slices_are_billed_if_vllm_then_rejects_the_request(busy, completi
     assert (await gate.chat(LONG, key="sk-agent")).outcome == "upstream_refused"
     (record,) = await gate.records(1)
     assert record["prompt_tokens"] == len(completions.bodies[-1].prompt) > 2000
+
+
+async def test_a_request_does_not_start_on_the_replica_that_failed_its_slice(
+    busy, start_vllm, monkeypatch
+):
+    gate, vllm = busy
+    other, paths = await start_vllm(window=2**16), []
+
+    async def failing(self, request, body):
+        if not paths:
+            gate.proxy.reconfigure(settings_for(vllm, other, tenants=TENANTS))
+        paths.append(request.path)
+        raise ApiError("No.", status=500)
+
+    monkeypatch.setattr(routes.Routes, "_generate", failing)
+    assert (await gate.chat(LONG, key="sk-agent")).status == 200
+    (record,) = await gate.records(1)
+    assert (record["slices"], record["attempts"], record["upstream"]) == (1, 1, other.name)
+    assert set(paths) == {"/v1/completions"}
+
+
+async def test_a_removed_replica_is_not_drained_while_it_has_a_slice(busy, completions, start_vllm):
+    gate, _ = busy
+    completions.then = (released := asyncio.Event()).wait
+    other, reply = await start_vllm(window=2**16), gate.begin(LONG, key="sk-agent")
+    await until(lambda: completions.bodies)
+    gate.proxy.reconfigure(settings_for(other, tenants=TENANTS))
+    assert [each.num_running for each in gate.proxy.status().draining] == [2]  # with the stream
+    released.set()
+    assert (await reply).status == 200

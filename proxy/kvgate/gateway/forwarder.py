@@ -104,7 +104,7 @@ class Forwarder:
             waited_seconds = exchange.caller.waited_seconds + booking.waited_seconds
             exchange.record.queue_ms = round(waited_seconds * 1000, 1)
             pool = self._fleet.pools.get(step.pool)
-            if pool is None:  # removed since the decision
+            if pool is None or not pool.replica.up:  # it has gone since the room was given
                 booking.requeue(busy=False)
                 continue
             replica, headers = pool.replica, forwarded_headers(exchange)
@@ -113,7 +113,8 @@ class Forwarder:
             exchange.record.engine = pool.engine.rank
             if isinstance(step, Slice):
                 body = job.slice_for(replica, exchange.id, step.num_tokens)
-                booking.sliced(await send_slice(exchange, replica, body, headers))
+                exchange.record.slices += 1
+                booking.sliced(await send_slice(exchange, replica, pool.engine, body, headers))
                 continue
             try:
                 return await self._send(exchange, job, pool, step, headers)

@@ -2,23 +2,33 @@
 
 import logging
 from collections.abc import Mapping
+from time import monotonic
 
 from kvgate.admission import Usage
 from kvgate.api import Api, engine_gave_up, usage_of_reply
 from kvgate.gateway.exchange import Exchange
 from kvgate.gateway.identity import key_for
 from kvgate.timeouts import awake_timeout
-from kvgate.upstream import Broken, CannotConnect, Replica
+from kvgate.upstream import Broken, CannotConnect, Engine, Replica
 
 log = logging.getLogger(__name__)
 
 
+class _SliceCall:
+    """While an engine has a call, a replica that is being removed is not closed."""
+
+    streams = False
+
+    def abandon(self) -> None:
+        """A slice has a timeout of its own, which is shorter than the test for a hang."""
+
+
 async def send_slice(
-    exchange: Exchange, replica: Replica, body: bytes, headers: Mapping[str, str]
+    exchange: Exchange, replica: Replica, engine: Engine, body: bytes, headers: Mapping[str, str]
 ) -> Usage | None:
-    """None if it has failed. The request then goes whole, and meets any real fault itself."""
-    connections, reply = replica.client.connections, None
-    exchange.record.slices += 1
+    """None if it has failed. By then the replica is set aside, if the fault lies with it."""
+    connections, reply, call, usage = replica.client.connections, None, _SliceCall(), None
+    engine.begin(call, monotonic())
     try:
         async with awake_timeout(exchange.config.settings.timeouts.stall_seconds):
             key = key_for(exchange, replica)
@@ -28,6 +38,7 @@ async def send_slice(
                 answer += chunk
         is_served = reply.status == 200 and not engine_gave_up(answer)
         if is_served and (usage := usage_of_reply(Api.COMPLETIONS, answer)):
+            engine.progress_at = monotonic()
             return usage
         cause = f"status {reply.status}"
     except (TimeoutError, CannotConnect, Broken) as error:
@@ -35,5 +46,7 @@ async def send_slice(
     finally:
         if reply is not None:
             connections.release(reply)
+        engine.end(call, answered=usage is not None)
     log.warning("%s: a slice failed (%s), so long prompts go whole for now.", replica.name, cause)
+    await replica.examine(engine)
     return None
