@@ -6,6 +6,7 @@ connections. Its protocol class is extended here to add those.
 
 import asyncio
 import math
+import select
 from collections.abc import Awaitable, Callable
 from time import monotonic
 from typing import Any
@@ -22,6 +23,7 @@ MAX_TURN_BYTES = 16 << 20
 MIN_IDLE_SECONDS = 0.25
 _BYTES_PER_LINE = 300  # the Python objects of one header
 _MAX_LINES = 4096
+_HUNG_UP = getattr(select, "POLLRDHUP", select.POLLHUP)  # only Linux has the first
 _TOO_LARGE = (
     b"HTTP/1.1 431 Request Header Fields Too Large\r\nConnection: close\r\n\r\n"
     b"The request's headers can be at most %d bytes in all.\n" % MAX_HEAD_BYTES
@@ -77,6 +79,17 @@ class Connections(web.Server):
     def drop_slow_heads(self, began_before: float) -> None:
         for connection in [each for each, at in self.unfinished.items() if at < began_before]:
             connection.drop(_TOO_SLOW)
+
+    def drop_hung_up(self) -> None:
+        """The event loop does not watch a socket whose reading is paused, so it misses a close."""
+        paused, sockets = {}, select.poll()
+        for each in self._connections:
+            is_paused = each._reading_paused or each._buffer_paused
+            if is_paused and (transport := each.transport) and not transport.is_closing():
+                paused[number := transport.get_extra_info("socket").fileno()] = transport
+                sockets.register(number, _HUNG_UP)
+        for number, _ in sockets.poll(0):
+            paused[number].abort()
 
     def weigh(self, connection: "Connection", num_bytes: int) -> None:
         """Note the memory that a connection holds and that no tenant is charged for."""

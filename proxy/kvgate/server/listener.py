@@ -134,3 +134,4 @@ async def _sweep(connections: Connections, head_seconds: Callable[[], float]) ->
         began_before = monotonic() - head_seconds()
         await asyncio.sleep(SWEEP_SECONDS)
         connections.drop_slow_heads(began_before)
+        connections.drop_hung_up()
