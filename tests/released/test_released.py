@@ -62,7 +62,9 @@ def server():
 
 def test_settings():
     opened = load_settings(SAMPLES / "kvgate.yaml").model_dump()
-    assert_holds(opened, json.loads(sample("settings.json")))
+    stored = json.loads(sample("settings.json"))
+    del stored["queue"]["max_bytes"]  # it is now part of `limits.max_memory_bytes`
+    assert_holds(opened, stored)
 
 
 def test_a_load_record():

@@ -55,13 +55,6 @@ async def test_a_full_queue_refuses_before_counting(start_full_gate, vllm):
     assert vllm.count("/tokenize") == num_counts
 
 
-async def test_the_queue_is_bounded_in_bytes(start_full_gate):
-    gate = await start_full_gate(queue={"max_bytes": 15_000})
-    gate.begin(words(1000, "a"))
-    await until(lambda: gate.num_waiting == 1)
-    assert (await gate.chat(words(1000, "b"))).outcome == "queue_full"
-
-
 @pytest.mark.parametrize(
     ("tenant", "headers"),
     [

@@ -222,7 +222,7 @@ def test_a_bad_origin_route_or_budget_is_named(load, text, cause):
 
 @pytest.mark.parametrize(
     ("text", "mebibytes"),
-    [("{}", 256), ("queue: {max_bytes: 1GiB}", 2048), ("limits: {max_body_bytes: 100MiB}", 800)],
+    [("{}", 256), ("limits: {max_body_bytes: 100MiB}", 800)],
 )
 def test_the_memory_budget_covers_the_sizes_that_were_set(load, text, mebibytes):
     assert load(text).max_memory_bytes == mebibytes << 20

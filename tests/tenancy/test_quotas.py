@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import pytest
 
-from kvgate.admission.messages import Priority, QueueLimits, Usage
+from kvgate.admission.messages import Priority, Usage
 from kvgate.outcome import Outcome, Refusal
 from kvgate.settings import Tenant
 from kvgate.tenancy import Quotas, QuotaStatus, refusals
@@ -194,12 +194,11 @@ async def test_a_wait_ends_at_its_deadline_or_at_once_if_hopeless(quotas):
     assert (refusal.retry_after_seconds, now()) == (45, 5)
 
 
-@pytest.mark.parametrize("limits", [QueueLimits(max_requests=2), QueueLimits(max_bytes=250)])
 @in_virtual_time
-async def test_waiting_is_bounded(quotas, limits):
-    quotas.queue_limits = limits
+async def test_waiting_is_bounded(quotas):
+    quotas.max_waiting = 2
     await reserve(quotas, BATCH, 1200)
-    tasks = [reserve(quotas, BATCH, 100, wait=540, size=100) for _ in range(3)]
+    tasks = [reserve(quotas, BATCH, 100, wait=540) for _ in range(3)]
     assert (await refused(tasks[2])).outcome is Outcome.QUEUE_FULL
     assert len(await granted(tasks)) == 2
 

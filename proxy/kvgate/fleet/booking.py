@@ -138,7 +138,6 @@ class Booking:
             # A list of prompts beyond the limit runs by itself.
             num_sequences=max(request.n, most),
             max_wait_seconds=0 if request.shadow else max(self._deadline - self._began_at, 0),
-            num_bytes=request.num_bytes,
             may_be_too_large=len(request.prompts) == 1,
             member=request.member,
             held_seconds=request.held_seconds,

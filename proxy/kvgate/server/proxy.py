@@ -205,7 +205,7 @@ class Proxy:
 
     def _apply(self, config: Config) -> Config:
         settings = config.settings
-        limits = self._quotas.queue_limits = settings.queue.limits
+        limits, self._quotas.max_waiting = settings.queue.limits, settings.queue.max_requests
         self._bookings.admission.configure((t.policy for t in config.tenants.values()), limits)
         if self._budgets:
             self._budgets.configure(config.tenants.values())

@@ -10,6 +10,7 @@ from pydantic.fields import FieldInfo
 from pydantic_settings import BaseSettings, EnvSettingsSource
 
 from kvgate.settings.errors import KeyPath, SettingsError, closest, explain
+from kvgate.settings.migrate import validated
 from kvgate.settings.model import Settings
 from kvgate.settings.source import BLANK, Document, parse, read_file
 
@@ -29,7 +30,7 @@ def load_settings(path: Path | None, overrides: Tree | None = None) -> Settings:
     data = _merge(_merge(file.data, variables), flags)
     try:
         context = {"folder": path.parent if path else Path(), "secret_files": set()}
-        return Settings.model_validate(data, context=context)
+        return validated(data, context)
     except ValidationError as error:
         faults = [explain(details, Settings) for details in error.errors()]
     # A list whose only item is bad is also reported as too short: keep the cause alone.

@@ -145,12 +145,9 @@ class QueueSettings(Section):
     max_requests: Count = QueueLimits().max_requests
     """Requests waiting for one model."""
 
-    max_bytes: Bytes = QueueLimits().max_bytes
-    """The memory that they may hold. `limits.max_memory_bytes` applies too."""
-
     @property
     def limits(self) -> QueueLimits:
-        return QueueLimits(self.max_requests, self.max_bytes)
+        return QueueLimits(self.max_requests)
 
 
 class Limits(Section):
@@ -159,7 +156,7 @@ class Limits(Section):
 
     max_memory_bytes: Bytes | None = None
     """The memory that all requests' bodies and token ids may hold, of which one tenant gets half.
-    256 MiB, or more if `max_body_bytes` or a `queue.max_bytes` that you set needs it."""
+    256 MiB, or more if `max_body_bytes` needs it."""
 
     max_connections: Count | None = None
     """Clients' connections. `queue.max_requests` and 4,000 more, if open files allow."""
@@ -279,9 +276,8 @@ class Settings(Section):
 
     @property
     def max_memory_bytes(self) -> int:
-        queue_bytes = self.queue.max_bytes if "max_bytes" in self.queue.model_fields_set else 0
         for_bodies = 2 * _MEMORY_PER_BODY * self.limits.max_body_bytes
-        return self.limits.max_memory_bytes or max(_MEMORY_BYTES, 2 * queue_bytes, for_bodies)
+        return self.limits.max_memory_bytes or max(_MEMORY_BYTES, for_bodies)
 
     @property
     def max_connections(self) -> int:

@@ -20,21 +20,19 @@ class Line:
         self.head = Turns(1, "")
         self.changed = asyncio.Event()
         self.shortage = Shortage.TOKENS  # what the head last lacked
-        self.num_requests = self.num_bytes = 0
+        self.num_requests = 0
         self._least_tokens = 0
         self._num_by_member: Counter[str] = Counter()
 
     @contextlib.contextmanager
-    def joined(self, member: str, num_bytes: int, least_tokens: int) -> Iterator[None]:
+    def joined(self, member: str, least_tokens: int) -> Iterator[None]:
         self.num_requests += 1
-        self.num_bytes += num_bytes
         self._least_tokens += least_tokens
         self._num_by_member[member] += 1
         try:
             yield
         finally:
             self.num_requests -= 1
-            self.num_bytes -= num_bytes
             self._least_tokens -= least_tokens
             self._num_by_member[member] -= 1
             if not self._num_by_member[member]:

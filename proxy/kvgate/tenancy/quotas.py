@@ -78,7 +78,6 @@ class _Ask:
     least_tokens: int
     forecast_tokens: int
     num_sequences: int
-    num_bytes: int
     passes_queue: bool
     deadline: float
     held_seconds: dict[str, float]
@@ -93,7 +92,7 @@ class Quotas:
         clock: Callable[[], float] = time.monotonic,
         budgets: Budgets | None = None,
     ) -> None:
-        self.queue_limits = QueueLimits()  # for each account's requests that wait here
+        self.max_waiting = QueueLimits().max_requests  # for each account
         self._store = store
         self._clock = clock
         self._budgets = budgets
@@ -130,7 +129,6 @@ class Quotas:
         *,
         num_sequences: int,
         max_wait_seconds: float,
-        num_bytes: int = 0,
         may_be_too_large: bool = True,
         passes_queue: bool = False,
         member: str = "",
@@ -149,7 +147,6 @@ class Quotas:
                 raise refusals.too_many_sequences(holder, num_sequences)
         ask = _Ask(
             *(tenant, member, least_tokens, size.forecast_tokens(weight), num_sequences),
-            num_bytes=num_bytes,
             passes_queue=passes_queue,
             deadline=self._clock() + max_wait_seconds,
             held_seconds={} if held_seconds is None else held_seconds,
@@ -226,7 +223,7 @@ class Quotas:
             least_tokens = min(ask.least_tokens, most_tokens)
             self._check_line(line, holder, claim, ask, least_tokens)
             with (
-                line.joined(ask.member, ask.num_bytes, least_tokens),
+                line.joined(ask.member, least_tokens),
                 self._timed(ask, lambda: _held_by(line.shortage)),
             ):
                 await self._wait(line, holder, claim, ask)
@@ -258,15 +255,12 @@ class Quotas:
         self, line: Line, holder: Holder, claim: Claim, ask: _Ask, least_tokens: int
     ) -> None:
         """Refuses at once a request that has no room to wait, or would wait in vain."""
-        now, limits = self._clock(), self.queue_limits
+        now = self._clock()
         waits = line.least_waits(ask.member, least_tokens, now)
         shortage, wait = max(waits.items(), key=lambda item: item[1])
         if wait > max(ask.deadline - now, 0):
             raise refusals.short_of(shortage, holder, wait)
-        if (
-            line.num_requests >= limits.max_requests
-            or line.num_bytes + ask.num_bytes > limits.max_bytes
-        ):
+        if line.num_requests >= self.max_waiting:
             raise refusals.line_full(max(wait, line.account.seconds_until(claim, now)))
 
     async def _wait(self, line: Line, holder: Holder, claim: Claim, ask: _Ask) -> None:
