@@ -35,7 +35,7 @@ def test_the_ledger_agrees_with_the_gauge_for_short_requests_and_long_ones(
         state.catch_up(now)
         if now > 5 and reading.num_running >= 10 and not state.prefill.pending:
             errors.append(abs(state.ledger.room / state.capacity / reading.kv_usage - 1))
-        observe(state, reading, now)
+        return observe(state, reading, now)
 
     monkeypatch.setattr(EngineState, "observe", compare)
     rng = random.Random(1)

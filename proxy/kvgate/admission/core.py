@@ -92,10 +92,9 @@ class Admission:
 
     def observe(self, pool: str, reading: Reading, now: float) -> None:
         engine, scheduler = self._engines[pool]
-        # These two compare the reading with the engine's last one, so they go first.
-        scheduler.demand.observe(engine, reading, now)
-        scheduler.trial.observe(engine, reading, now)
-        engine.observe(reading, now)
+        interval = engine.observe(reading, now)
+        scheduler.demand.observe(engine, interval, now)
+        scheduler.trial.observe(engine, interval, now)
 
     def scrape_interval_seconds(self, pool: str) -> float:
         """A scrape costs vLLM some milliseconds, so it is frequent only when it matters."""

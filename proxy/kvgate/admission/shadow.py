@@ -11,11 +11,12 @@ from dataclasses import dataclass, field
 
 from kvgate.admission import refusals
 from kvgate.admission.engine.demand import Demand
+from kvgate.admission.engine.interval import Interval
 from kvgate.admission.engine.pace import AIM, DEFAULT_GAP_SECONDS, DEFAULT_GAP_STEPS, MIN_GAP_STEPS
 from kvgate.admission.engine.price import Size
 from kvgate.admission.engine.reuse import Reuse
 from kvgate.admission.engine.state import EngineState
-from kvgate.admission.messages import Priority, Reading, TenantPolicy
+from kvgate.admission.messages import Priority, TenantPolicy
 from kvgate.admission.queue.wait_estimate import WaitEstimate
 from kvgate.admission.ranking import Ranking
 from kvgate.admission.selection import Choice, Selection
@@ -87,11 +88,10 @@ class Trial:
         if self._is_on and not ticket.request.shadow and self._demand.engines.available:
             self._enter(ticket, 0.0)
 
-    def observe(self, engine: EngineState, reading: Reading, now: float) -> None:
+    def observe(self, engine: EngineState, interval: Interval, now: float) -> None:
         if not self._is_on:
             return
-        hits = engine.cache.correction.increase("prefix_hits_total", reading, now)
-        self.reuse.found_tokens += (hits or 0) * self._demand.our_share(engine)
+        self.reuse.found_tokens += (interval.hit_tokens or 0) * self._demand.our_share(engine)
         if now - self._shadowed_at > IDLE_SECONDS:
             self._is_on, self._lines, self._classes = False, {}, [_Class() for _ in Priority]
             self.reuse.forget()
@@ -101,7 +101,7 @@ class Trial:
         if not (self._is_on and engines and ticket.request.reads_cache):
             return
         spec, cache = engines[0].spec, engines[0].cache
-        if spec.prefix_caching and cache.correction.reading.prefix_hits_total is not None:
+        if spec.prefix_caching and engines[0].reading.prefix_hits_total is not None:
             self.reuse.computed(ticket.request, spec.block_size, len(engines) * cache.usable_tokens)
 
     def _enter(self, ticket: Ticket, least_wait: float) -> tuple[float, float]:

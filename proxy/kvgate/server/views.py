@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from kvgate.admission import ModelStatus, PoolStatus, Reading
-from kvgate.admission.engine.correction import STALE_SECONDS
+from kvgate.admission.engine.interval import STALE_SECONDS
 from kvgate.fleet.booking import Bookings
 from kvgate.fleet.replicas import Fleet
 from kvgate.gateway.exchange import Exchange

@@ -4,6 +4,7 @@ from itertools import chain
 
 from kvgate.admission.engine.correction import Correction, Extremes
 from kvgate.admission.engine.footprint import Footprint, FootprintFit, Sample
+from kvgate.admission.engine.interval import Interval
 from kvgate.admission.engine.ledger import Ledger
 from kvgate.admission.engine.misses import Misses
 from kvgate.admission.engine.speed import PrefillClock
@@ -74,15 +75,14 @@ class Cache:
         recent.most_pending_sequences = max(recent.most_pending_sequences, sequences)
         recent.most_pending_tokens = max(recent.most_pending_tokens, tokens)
 
-    def observe(self, reading: Reading, now: float) -> None:
+    def observe(self, interval: Interval, now: float) -> None:
         if self._fit:
-            if sample := self._sample(reading):
+            if sample := self._sample(interval.reading):
                 self._learn(self._fit, sample)
-            hits = self.correction.increase("prefix_hits_total", reading, now)
             pending = sum(run.ticket.num_cached_tokens for run in self._prefill.pending)
-            refills = (now - self.correction.read_at) / self.refill_seconds
-            self.misses.observe(hits, pending, self.usable_tokens, refills)
-        self.correction.observe(reading, now, self.capacity, self._recent)
+            refills = interval.seconds / self.refill_seconds
+            self.misses.observe(interval.hit_tokens, pending, self.usable_tokens, refills)
+        self.correction.observe(interval, now, self.capacity, self._recent)
         self._recent = Extremes()
 
     def _sample(self, reading: Reading) -> Sample | None:

@@ -2,14 +2,14 @@
 
 import math
 
-from kvgate.admission.engine.correction import Correction
+from kvgate.admission.engine.interval import Interval
 from kvgate.admission.engine.pace import Pace
 from kvgate.admission.engine.prefill_window import PrefillWindow
 from kvgate.admission.engine.run import Run
 from kvgate.admission.engine.slices import Slicer
 from kvgate.admission.engine.speed import PrefillClock, StepClock
-from kvgate.admission.engine.step_cost import Interval, StepCost
-from kvgate.admission.messages import TOKEN_BYTES, Limit, PoolSpec, Priority, Reading, Usage
+from kvgate.admission.engine.step_cost import Decoding, StepCost
+from kvgate.admission.messages import TOKEN_BYTES, Limit, PoolSpec, Priority, Usage
 from kvgate.admission.ticket import Ticket
 
 FIRST_SAMPLES = 10  # of the step cost, which are wanted soon
@@ -27,6 +27,7 @@ class Compute:
         self.slicer = Slicer(self.cost, self.pace, spec)
         self.num_deferred = 0  # in vLLM's queue, for a LoRA slot or the like
         self._leaders: dict[Run, None] = {}  # large prompts that are not computed yet
+        self._num_running = 0
         self._decoding = 0, 0.0  # sequences and their context, at the last scrape
 
     def wants_readings(self, now: float) -> bool:
@@ -135,15 +136,16 @@ class Compute:
             return seen
         return max(seen, self.steps.steps(now) - run.first_step)
 
-    def observe(self, reading: Reading, last: Correction, now: float) -> float:
+    def observe(self, interval: Interval, now: float) -> float:
         """Gives the steps of decoding since the last scrape."""
-        seconds, steps = now - last.read_at, None
-        generated = last.increase("generation_tokens_total", reading, now)
+        reading, seconds, steps = interval.reading, interval.seconds, None
+        generated, before = interval.generated_tokens, self._num_running
+        self._num_running = reading.num_running or 0
         if generated is not None:
-            if running := (reading.num_running or 0) + (last.reading.num_running or 0):
+            if running := self._num_running + before:
                 steps = generated / (running / 2)
             self.steps.measured(now, steps, seconds)
-        if (prompts := last.increase("prompt_tokens_total", reading, now)) is not None:
+        if (prompts := interval.prompt_tokens) is not None:
             for run in self.prefill.counted(prompts, now, seconds):
                 run.first_step = self.steps.steps(now) - (steps or 0) / 2
                 self._leaders.pop(run, None)
@@ -158,24 +160,24 @@ class Compute:
         num_begun, self.prefill.num_begun = self.prefill.num_begun, 0
         return steps * (1 - num_begun / generated) if steps and generated else 0.0
 
-    def learn_cost(self, reading: Reading, last: Correction, now: float) -> None:
+    def learn_cost(self, interval: Interval, now: float) -> None:
         """Call once the answers' progress is up to date."""
-        interval = self._interval(reading, last, now)
+        decoding = self._interval(interval, now)
         self.cost.observe(
-            interval, max(self.prefill.age_seconds(now), self.slicer.age_seconds(now))
+            decoding, max(self.prefill.age_seconds(now), self.slicer.age_seconds(now))
         )
-        self.pace.observe(interval)
+        self.pace.observe(decoding)
 
-    def _interval(self, reading: Reading, last: Correction, now: float) -> Interval | None:
-        prefill, running = self.prefill, reading.num_running or 0
+    def _interval(self, interval: Interval, now: float) -> Decoding | None:
+        prefill, running = self.prefill, interval.reading.num_running or 0
         unstarted = prefill.num_pending_sequences + prefill.num_sliced
         count = max(0, min(self.pace.num_sequences - unstarted, running), running - unstarted)
         unread = sum(run.ticket.num_prompt_tokens * run.ticket.request.n for run in prefill.pending)
         context = max(0.0, self.pace.context_tokens - unread)
         (count_before, context_before), self._decoding = self._decoding, (count, context)
-        generated = last.increase("generation_tokens_total", reading, now)
-        firsts = last.increase("first_tokens_total", reading, now)
-        gap_seconds = last.increase("gap_seconds_total", reading, now)
+        generated = interval.generated_tokens
+        firsts = interval.first_tokens
+        gap_seconds = interval.gap_seconds
         if (
             not (count and count_before)
             or generated is None
@@ -188,10 +190,10 @@ class Compute:
         late = (1 - min(1, (count + count_before) / 2 / max(1, tokens))) / 2
         mean = count_before + late * (count - count_before)
         # A preempted sequence comes back with one huge gap, which says nothing of the steps.
-        if gap_seconds / mean > 2 * (now - last.read_at) + self.cost.long_seconds:
+        if gap_seconds / mean > 2 * interval.seconds + self.cost.long_seconds:
             return None
         context = context_before + late * (context - context_before)
-        return Interval(gap_seconds / mean, tokens / mean, mean, context)
+        return Decoding(gap_seconds / mean, tokens / mean, mean, context)
 
     def _close_feed(self, run: Run) -> None:
         del self.slicer.feeds[run]

@@ -3,9 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from kvgate.admission.messages import Reading
+from kvgate.admission.engine.interval import STALE_SECONDS, Interval
 
-STALE_SECONDS = 5.0
 HEADROOM_PER_PREEMPTION = 0.005
 MAX_HEADROOM = 0.10
 CALM_SECONDS = 20.0
@@ -24,8 +23,7 @@ class Extremes:
 
 class Correction:
     def __init__(self) -> None:
-        self.reading = Reading()
-        self.read_at = -math.inf
+        self._read_at = -math.inf
         self.headroom = 0.0  # a share of the capacity
         self._foreign_room = 0.0
         self._foreign_waiting = 0
@@ -33,7 +31,7 @@ class Correction:
         self._ledger_room = 0.0  # when the error was measured
 
     def fresh(self, now: float) -> bool:
-        return now - self.read_at <= STALE_SECONDS
+        return now - self._read_at <= STALE_SECONDS
 
     def foreign_room(self, now: float) -> float:
         return self._foreign_room if self.fresh(now) else 0.0
@@ -48,18 +46,11 @@ class Correction:
         """Sequences in vLLM's queue that are not our newcomers: preempted, or someone else's."""
         return self._foreign_waiting if self.fresh(now) else 0
 
-    def increase(self, counter: str, reading: Reading, now: float) -> float | None:
-        """How much a counter has grown since the last scrape; None if that is unknown."""
-        before, after = getattr(self.reading, counter), getattr(reading, counter)
-        if before is None or after is None or after < before or not self.fresh(now):
-            return None
-        return float(after - before)
-
-    def observe(self, reading: Reading, now: float, capacity: int, ours: Extremes) -> None:
-        self.headroom *= math.exp((self.read_at - now) / CALM_SECONDS)
-        if preemptions := self.increase("preemptions_total", reading, now):
-            self.headroom = min(MAX_HEADROOM, self.headroom + HEADROOM_PER_PREEMPTION * preemptions)
-        self.reading, self.read_at = reading, now
+    def observe(self, interval: Interval, now: float, capacity: int, ours: Extremes) -> None:
+        faded = self.headroom * math.exp(-interval.seconds / CALM_SECONDS)
+        added = HEADROOM_PER_PREEMPTION * (interval.preemptions or 0)
+        self.headroom = min(MAX_HEADROOM, faded + added)
+        reading, self._read_at = interval.reading, now
         self._foreign_waiting = max(0, (reading.num_waiting or 0) - ours.most_pending_sequences)
         self._foreign_room = self._error_room = 0.0
         if reading.kv_usage is None:

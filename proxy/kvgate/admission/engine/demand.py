@@ -13,10 +13,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from kvgate.admission.engine.group import Engines
+from kvgate.admission.engine.interval import Interval
 from kvgate.admission.engine.price import Price, Size
 from kvgate.admission.engine.state import EngineState
 from kvgate.admission.engine.utilisation import Utilisation
-from kvgate.admission.messages import Priority, Reading, Request
+from kvgate.admission.messages import Priority, Request
 from kvgate.admission.ticket import Ticket
 
 TICK_SECONDS = 1.0
@@ -112,9 +113,9 @@ class Demand:
         tick.unserved[ticket.rank] += missing
         tick.abandoned += missing
 
-    def observe(self, engine: EngineState, reading: Reading, now: float) -> None:
+    def observe(self, engine: EngineState, interval: Interval, now: float) -> None:
         self._advance(now)
-        self._take(engine, reading, now)
+        self._take(engine, interval, now)
 
     def note_queue(self, now: float, *, is_held: bool) -> None:
         """Call after each event. `is_held` if a request waits for the engines."""
@@ -143,8 +144,8 @@ class Demand:
             self._meters[engine] = Utilisation(engine, now, self._held_seconds)
         return self._meters[engine]
 
-    def _take(self, engine: EngineState, reading: Reading, now: float) -> None:
-        used = self._meter(engine, now).take(reading, now, self._held_seconds)
+    def _take(self, engine: EngineState, interval: Interval, now: float) -> None:
+        used = self._meter(engine, now).take(interval, now, self._held_seconds)
         if engine.available:
             self._ticks[-1].used_seconds += used.ours
             self._ticks[-1].others_seconds += used.others
@@ -170,7 +171,7 @@ class Demand:
         self._meters = {e: meter for e, meter in self._meters.items() if engines.get(e.name) is e}
         for engine in self._meters:
             if not engine.cache.correction.fresh(now):
-                self._take(engine, Reading(), now)
+                self._take(engine, Interval(), now)
         self._learn(self._ticks[-1], math.exp(-seconds / self._memory_seconds()))
         self._ticks.append(_Tick(now))
         while self._ticks[0].began_at < now - WINDOW_SECONDS:

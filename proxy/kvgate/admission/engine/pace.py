@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from kvgate.admission.engine.run import Run
-from kvgate.admission.engine.step_cost import Interval, StepCost
+from kvgate.admission.engine.step_cost import Decoding, StepCost
 from kvgate.admission.messages import Priority
 from kvgate.admission.ticket import Ticket
 
@@ -120,7 +120,7 @@ class Pace:
         share -= blame * self._lag_seconds / CATCH_UP_SECONDS
         return min(1.0, max(MIN_PREFILL_SHARE, share))
 
-    def observe(self, interval: Interval | None) -> None:
+    def observe(self, interval: Decoding | None) -> None:
         """The measured gaps make up for what the cost model has wrong."""
         if interval is None or not self.is_on:
             self._lag_seconds = 0.0

@@ -7,6 +7,7 @@ from kvgate.admission.conversations import Seat
 from kvgate.admission.engine.cache import Cache
 from kvgate.admission.engine.compute import Compute
 from kvgate.admission.engine.correction import Correction
+from kvgate.admission.engine.interval import Interval
 from kvgate.admission.engine.prefix_tree import Match
 from kvgate.admission.engine.run import Run
 from kvgate.admission.engine.seats import Seats
@@ -43,6 +44,8 @@ class EngineState:
         self.last_started_at = -math.inf
         self.fullness = 0.0  # a share, as of its last event
         self.full_until = -math.inf  # it has held a request back, and nothing has happened since
+        self.reading = Reading()  # the last
+        self._read_at = -math.inf
         self._steps = self.compute.steps
         self._cap = SequenceCap()
         self._advanced_at = -math.inf
@@ -171,20 +174,24 @@ class EngineState:
         self.ledger.tree.evict(0)
         self.seats = Seats()
         self.cache.correction, self._cap = Correction(), SequenceCap()
+        self.reading, self._read_at = Reading(), -math.inf
 
-    def observe(self, reading: Reading, now: float) -> None:
-        decode_steps = self.compute.observe(reading, self.cache.correction, now)
+    def observe(self, reading: Reading, now: float) -> Interval:
+        interval = Interval.between(self.reading, reading, now - self._read_at)
+        self.reading, self._read_at = reading, now
+        decode_steps = self.compute.observe(interval, now)
         self._advance(now)
-        self.compute.learn_cost(reading, self.cache.correction, now)
-        self.cache.observe(reading, now)
+        self.compute.learn_cost(interval, now)
+        self.cache.observe(interval, now)
         num_queued = (reading.num_waiting or 0) - self.compute.num_deferred
         self._cap.observe(reading, now, decode_steps, num_queued, self.cache.next_prompt_share())
         self.full_until = -math.inf
         self._changed(now)
+        return interval
 
     def status(self, now: float) -> PoolStatus:
         is_known = self.capacity and self.available and self.cache.correction.fresh(now)
-        usage = self.cache.correction.reading.kv_usage if is_known else None
+        usage = self.reading.kv_usage if is_known else None
         pace = self.compute.pace
         return PoolStatus(
             name=self.name,
@@ -254,7 +261,7 @@ class EngineState:
         request, profile = run.ticket.request, run.ticket.profile
         if not request.forced_output and run.generated_tokens < request.max_tokens:
             profile.lengths.ended(run.generated_tokens)
-        counted = self.cache.correction.reading.generation_tokens_total is not None
+        counted = self.reading.generation_tokens_total is not None
         if run.generated_tokens and not (counted and self.cache.correction.fresh(now)):
             self._steps.timed(now, run.generated_tokens, now - run.started_at)
 

@@ -44,7 +44,7 @@ class _Sample:
 
 
 @dataclass(frozen=True, slots=True)
-class Interval:
+class Decoding:
     """The decoding between two scrapes. Time and steps are those of one sequence."""
 
     seconds: float
@@ -94,7 +94,7 @@ class StepCost:
         self._sample.prefill_tokens += count * (end - begin)
         self._sample.prefill_pairs += count * (end - begin) * (begin + end) / 2
 
-    def observe(self, interval: Interval | None, prefill_age_seconds: float) -> None:
+    def observe(self, interval: Decoding | None, prefill_age_seconds: float) -> None:
         """`interval` is None if nothing decoded throughout, so that no prefill was timed."""
         sample = self._sample
         if interval is None:

@@ -8,8 +8,8 @@ fewer steps. The time of the steps that could be saved is spare, and the rest is
 import math
 from dataclasses import dataclass
 
+from kvgate.admission.engine.interval import Interval
 from kvgate.admission.engine.state import EngineState
-from kvgate.admission.messages import Reading
 
 SHARE_MEMORY_SECONDS = 10.0
 
@@ -38,8 +38,8 @@ class Utilisation:
             self._busy_seconds += now - self._counted_at
         self._counted_at = now
 
-    def take(self, reading: Reading, now: float, held_seconds: float) -> Used:
-        """The time used since the last call, which must come before the engine sees `reading`.
+    def take(self, interval: Interval, now: float, held_seconds: float) -> Used:
+        """The time used since the last call.
 
         `held_seconds` is a running total of the time in which our queue waited for the engines.
         """
@@ -48,21 +48,20 @@ class Utilisation:
         busy, held = self._busy_seconds, held_seconds - self._held_seconds
         self._taken_at, self._busy_seconds, self._held_seconds = now, 0.0, held_seconds
         self.max_num_seqs = engine.status(now).max_num_seqs or self.max_num_seqs
+        reading = interval.reading
         num_running, num_waiting = reading.num_running or 0, reading.num_waiting or 0
         self._learn_share(num_running + num_waiting, seconds)
         if num_running > engine.ledger.num_sequences:
             busy = seconds
         if num_waiting > engine.compute.num_deferred:
             held = seconds
-        used = max(held, self._needed_seconds(reading, now, busy))
+        used = max(held, self._needed_seconds(interval, busy))
         return Used(used * self.our_share, used * (1 - self.our_share))
 
-    def _needed_seconds(self, reading: Reading, now: float, busy: float) -> float:
+    def _needed_seconds(self, interval: Interval, busy: float) -> float:
         engine, compute = self._engine, self._engine.compute
-        last = engine.cache.correction
-        generated = last.increase("generation_tokens_total", reading, now)
-        firsts = last.increase("first_tokens_total", reading, now)
-        gap_seconds = last.increase("gap_seconds_total", reading, now)
+        reading, generated = interval.reading, interval.generated_tokens
+        firsts, gap_seconds = interval.first_tokens, interval.gap_seconds
         idle_step = compute.cost.idle_step_seconds
         if generated is None or firsts is None or gap_seconds is None:
             steps, idle_step = busy / engine.seconds_per_token, compute.steps.decode_seconds
