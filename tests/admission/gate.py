@@ -6,7 +6,6 @@ from dataclasses import replace
 from kvgate.admission import (
     Admission,
     PoolSpec,
-    QueueLimits,
     Reading,
     Refuse,
     Request,
@@ -15,6 +14,7 @@ from kvgate.admission import (
     TenantPolicy,
     Usage,
 )
+from kvgate.reporting import Reporters
 
 
 def text(name, num_tokens):
@@ -24,7 +24,9 @@ def text(name, num_tokens):
 
 class Gate:
     def __init__(self, *tenants, capacity=10_000, pools=("a",), limits=None, **spec):
-        self.core = Admission(limits or QueueLimits(), tenants=tenants or [TenantPolicy("t")])
+        self.reporters = Reporters()
+        tenants = tenants or [TenantPolicy("t")]
+        self.core = Admission(limits, tenants=tenants, observer_for=self.reporters.observer_for)
         for pool in pools:
             self.core.set_pool("m", pool, PoolSpec(capacity, **spec))
         self.now = 0.0
@@ -104,6 +106,10 @@ class Gate:
     @property
     def status(self):
         return self.core.status(self.now)[0]
+
+    @property
+    def report(self):
+        return self.reporters.report("m", self.now)
 
     @property
     def pool(self):

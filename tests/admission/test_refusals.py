@@ -188,14 +188,6 @@ def test_a_drain_refuses_waiters_and_newcomers():
         gate.send(10)
 
 
-def test_a_shadow_request_starts_at_once_and_reports_what_would_have_happened():
-    gate = Gate(TenantPolicy("t", max_wait_seconds=4))
-    starts = [gate.started[gate.send(4000, max_tokens=500, shadow=True)] for _ in range(5)]
-    assert [start.would_wait_seconds > 0 for start in starts] == [False] * 2 + [True] * 3
-    assert starts[0].would_refuse is None
-    assert starts[-1].would_refuse.outcome is Outcome.WAIT_TOO_LONG
-
-
 def test_a_conversation_under_way_is_not_shed_for_the_cold_requests_that_it_will_pass():
     gate = Gate(max_num_seqs=1)
     gate.end(gate.send(text("history", 1000)))

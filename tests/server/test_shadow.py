@@ -1,6 +1,7 @@
 """In shadow mode only authentication may refuse, and nothing is altered or delayed."""
 
 import json
+from collections import Counter
 
 import pytest
 
@@ -52,6 +53,7 @@ async def test_a_usage_chunk_that_vllm_adds_is_not_hidden(start_shadow, vllm):
         ({}, {"n": "many"}, "invalid_request"),
         ({"models": ["other"]}, {}, "model_not_found"),
         ({"max_concurrent": 1}, {"n": 2}, "request_too_large_for_tenant"),
+        ({"max_kv_share": 0.00001}, {}, "request_too_large_for_tenant"),
     ],
 )
 async def test_a_refusal_is_recorded_and_not_made(start_shadow, tenant, fields, decision):
@@ -73,8 +75,28 @@ async def test_a_spent_quota_is_recorded(start_shadow, priority, decision):
     gate = await start_shadow(requests_per_minute=1, priority=priority)
     for count in (1, 2):
         assert (await gate.chat()).status == 200
-        await gate.records(count)
+        last = (await gate.records(count))[-1]
     assert gate.metric("shadow_decisions_total", decision=decision) == 1
+    refill = ("quota", pytest.approx(60_000, rel=0.5)) if decision == "wait" else (None, None)
+    assert (last["would_wait_for"], last["would_wait_ms"]) == refill
+
+
+@pytest.mark.parametrize(
+    ("tenant", "cause"), [({"max_concurrent": 1}, "cap"), ({"tokens_per_day": 1000}, "quota")]
+)
+async def test_a_wait_for_its_tenants_other_requests_is_no_refusal(
+    start_vllm, start_gate, tmp_path, tenant, cause
+):
+    vllm = await start_vllm(behaviour=do.held())
+    gate = await start_gate(vllm, mode="shadow", tenant_defaults=tenant, state_dir=str(tmp_path))
+    gate.begin(words(600), stream=True)
+    await until(lambda: gate.metric("requests_running") == 1)
+    vllm.behaviour = do.answer()
+    assert (await gate.chat(words(600))).status == 200
+    (record,) = await gate.records(1)
+    would = record["would_refuse"], record["would_wait_for"], record["would_wait_ms"]
+    assert would == (None, cause, None)
+    assert gate.metric("shadow_decisions_total", decision="wait") == 1
 
 
 async def test_a_full_cache_holds_nothing_back(start_vllm, start_gate):
@@ -84,8 +106,10 @@ async def test_a_full_cache_holds_nothing_back(start_vllm, start_gate):
         gate.begin(words(3000, tag), stream=True)
     await until(lambda: len(vllm.calls) == 4 and gate.metric("kv_reserved_tokens") >= 12_000)
     vllm.release()
-    await gate.records(4)
-    assert gate.metric("shadow_decisions_total", decision="start") == 1
+    waits = Counter((r["would_wait_for"], r["would_wait_ms"]) for r in await gate.records(4))
+    assert waits[None, 0] == gate.metric("shadow_decisions_total", decision="start") == 1
+    assert waits["kv_cache", None] + waits["prefill", None] == 3
+    assert gate.metric("shadow_decisions_total", decision="wait") == 3
     await gate.emptied()
 
 

@@ -10,6 +10,7 @@ import pytest
 
 from kvgate.admission import Limit, ModelStatus
 from kvgate.outcome import Outcome
+from kvgate.reporting import Report
 from kvgate.settings.tenants import TenantSettings
 from kvgate.telemetry import Record
 from kvgate.telemetry.harm import Harm, harms_of
@@ -31,8 +32,10 @@ def add(history, now, *arguments, **fields):
 
 
 def limited_by(limit):
-    admission = ModelStatus("m", limit, 0, {}, [], [], {}, 0, 0)
-    return replace(STATUS, models=[ModelView("m", None, None, [], [], admission, None, {})])
+    admission = ModelStatus("m", limit, 0, {}, [], [])
+    return replace(
+        STATUS, models=[ModelView("m", None, None, [], [], admission, Report({}, 0, 0), None, {})]
+    )
 
 
 def test_a_tally_agrees_with_a_list_of_times():

@@ -114,7 +114,8 @@ async def test_shadow_mode_under_overload_is_not_green_and_ends_in_a_conclusion(
     (text,) = await tab.each("#trial")
     assert "Given up before any output\n12 (19%)" in text
     assert "Refused: longer than the model's window\n1 (2%)" in text
-    assert "Refused for overload\nsome\n" in text, "an estimate is never shown as a count"
+    held = [record["would_wait_for"] for record in await gate.records(63)].count("prefill")
+    assert f"Held: prefill\n{held} (" in text
     assert "good" not in await tones(tab)
 
 
@@ -236,7 +237,7 @@ async def test_the_demand_counts_replicas_and_is_absent_with_none_up(start_vllm,
     gate.begin(words(3000), stream=True)
     await until(lambda: gate.metric("demand_ratio") > 0)
     (model,) = gate.proxy.status().models
-    assert sum(model.admission.demand_engines.values()) == pytest.approx(6 * model.demand_ratio)
+    assert sum(model.report.demand_engines.values()) == pytest.approx(6 * model.demand_ratio)
     assert model.demand_replicas["standard"] == pytest.approx(3 * model.demand_ratio)
     for vllm in vllms:
         await vllm.kill()

@@ -2,9 +2,10 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from kvgate.admission import refusals
+from kvgate.admission.engine.group import Engines
 from kvgate.admission.engine.state import EngineState
 from kvgate.admission.messages import (
     Decision,
@@ -17,6 +18,7 @@ from kvgate.admission.messages import (
     TenantPolicy,
     Usage,
 )
+from kvgate.admission.observer import Observer
 from kvgate.admission.queue.waiting import FORGET_SECONDS
 from kvgate.admission.ranking import Ranking
 from kvgate.admission.scheduler import Scheduler
@@ -34,8 +36,14 @@ class Admission:
     """
 
     def __init__(
-        self, limits: QueueLimits | None = None, *, tenants: Iterable[TenantPolicy] = ()
+        self,
+        limits: QueueLimits | None = None,
+        *,
+        tenants: Iterable[TenantPolicy] = (),
+        observer_for: Callable[[str, Engines], Observer] | None = None,
     ) -> None:
+        """`observer_for` is asked once for each model, with its name and its engines."""
+        self._observer_for = observer_for
         self.next_poll_at: float | None = None
         self._schedulers: dict[str, Scheduler] = {}
         self._engines: dict[str, tuple[EngineState, Scheduler]] = {}
@@ -92,9 +100,7 @@ class Admission:
 
     def observe(self, pool: str, reading: Reading, now: float) -> None:
         engine, scheduler = self._engines[pool]
-        interval = engine.observe(reading, now)
-        scheduler.demand.observe(engine, interval, now)
-        scheduler.trial.observe(engine, interval, now)
+        scheduler.observer.scraped(engine, engine.observe(reading, now), now)
 
     def scrape_interval_seconds(self, pool: str) -> float:
         """A scrape costs vLLM some milliseconds, so it is frequent only when it matters."""
@@ -109,7 +115,7 @@ class Admission:
         waiting = self._scheduler(model).waiting
         queue = waiting.queues.get(tenant)
         if queue and waiting.would_shed(self._limits, queue, member, member_weight, num_bytes):
-            self._scheduler(model).demand.turned_away(queue.profile.policy.priority)
+            self._scheduler(model).observer.turned_away(queue.profile.policy.priority)
             raise refusals.queue_full(queue.profile.policy, queue.estimate.wait_seconds(self._now))
 
     def forecast_output_tokens(self, request: Request) -> int:
@@ -146,7 +152,7 @@ class Admission:
                 decisions += scheduler.feed(now)
             if scheduler.feeding:
                 soonest = min(soonest, scheduler.next_feed_at(now))
-            scheduler.demand.note_queue(now, is_held=bool(scheduler.waiting.shares))
+            scheduler.observer.polled(now, is_held=bool(scheduler.waiting.shares))
         self.next_poll_at = soonest if soonest < math.inf else None
         return decisions
 
@@ -190,6 +196,8 @@ class Admission:
 
     def _scheduler(self, model: str) -> Scheduler:
         if model not in self._schedulers:
-            self._schedulers[model] = Scheduler(model, self._running_sequences)
-            self._schedulers[model].keeps_interactive_room = self._has_interactive
+            scheduler = self._schedulers[model] = Scheduler(model, self._running_sequences)
+            scheduler.keeps_interactive_room = self._has_interactive
+            if self._observer_for:
+                scheduler.observer = self._observer_for(model, scheduler.engines)
         return self._schedulers[model]

@@ -98,6 +98,19 @@ class Usage:
     is_estimate: bool = False  # some figure of it is kvgate's own, since vLLM gave none
 
 
+class Limit(StrEnum):
+    """What keeps the next request waiting."""
+
+    NOTHING = "nothing"
+    KV_CACHE = "kv_cache"
+    PREFILL = "prefill"
+    PACE = "pace"
+    SEQUENCES = "sequences"
+    CONVERSATIONS = "conversations"
+    TENANT = "tenant"
+    NO_REPLICA = "no_replica"
+
+
 @dataclass(eq=False, slots=True)
 class Request:
     """One client request. It has one sequence for each prompt and each of its `n` choices."""
@@ -125,6 +138,7 @@ class Request:
     # The core fills these in. The rest of its wait was spent behind other requests.
     predicted_wait_seconds: float = 0.0
     held_seconds: dict[str, float] = field(default_factory=dict)  # by `Limit`
+    would_wait_for: Limit = Limit.NOTHING  # what would have held a shadow request
 
     # The relay sets this as a stream's tokens arrive: a call for each would cost too much.
     num_output_tokens: int = 0
@@ -149,9 +163,6 @@ class Start:
     request: Request
     pool: str
     num_cached_tokens: int  # predicted
-    # For a shadow request: what enforcing would have done instead of starting it at once.
-    would_wait_seconds: float = 0.0
-    would_refuse: Refusal | None = None
     # After slices: what was cached before them. vLLM will report the slices as cached too.
     max_cached_tokens: int | None = None
 
@@ -177,19 +188,6 @@ class Refuse:
 
 
 Decision = Start | Slice | Refuse
-
-
-class Limit(StrEnum):
-    """What keeps the next request waiting."""
-
-    NOTHING = "nothing"
-    KV_CACHE = "kv_cache"
-    PREFILL = "prefill"
-    PACE = "pace"
-    SEQUENCES = "sequences"
-    CONVERSATIONS = "conversations"
-    TENANT = "tenant"
-    NO_REPLICA = "no_replica"
 
 
 @dataclass(frozen=True, slots=True)
@@ -223,7 +221,3 @@ class ModelStatus:
     predicted_wait_seconds: dict[Priority, float]
     pools: list[PoolStatus]
     tenants: list[TenantStatus]  # those with requests
-    demand_engines: dict[Priority, float]  # the work offered lately, refused work included
-    # Since a shadow trial began: prompt tokens that repeated a recent prompt, and vLLM's hits.
-    repeated_tokens: int
-    found_tokens: int

@@ -2,11 +2,9 @@
 
 import math
 from collections import Counter
-from dataclasses import replace
 from itertools import count
 
 from kvgate.admission import refusals
-from kvgate.admission.engine.demand import Demand
 from kvgate.admission.engine.group import Engines
 from kvgate.admission.engine.state import PROGRESS_SECONDS, EngineState
 from kvgate.admission.messages import (
@@ -22,11 +20,12 @@ from kvgate.admission.messages import (
     TenantStatus,
     Usage,
 )
+from kvgate.admission.observer import Observer
 from kvgate.admission.queue.interactive_room import InteractiveRoom
 from kvgate.admission.queue.tenant_queue import TenantQueue
 from kvgate.admission.queue.waiting import Waiting
 from kvgate.admission.selection import Choice, Selection
-from kvgate.admission.shadow import Trial
+from kvgate.admission.shadow import would_wait_for
 from kvgate.admission.ticket import Ticket
 from kvgate.outcome import Refusal
 
@@ -41,8 +40,7 @@ class Scheduler:
         self.name = name
         self.engines = Engines()
         self.waiting = Waiting()
-        self.demand = Demand(self.engines)
-        self.trial = Trial(self.demand)
+        self.observer = Observer()
         self.running: dict[Request, EngineState] = {}  # a removed engine lives on here until empty
         self.started: dict[Request, Start] = {}  # and not yet reported
         self.feeding: dict[EngineState, None] = {}  # those with a prompt that goes in slices
@@ -72,8 +70,7 @@ class Scheduler:
         deadline = now + min(policy.max_wait_seconds, asked)
         sizes = request.num_prompt_tokens, queue.profile.forecast_output_tokens(request)
         ticket = Ticket(request, queue.profile, next(self._numbers), now, deadline, *sizes)
-        if not request.shadow:
-            self._check_size(ticket)
+        self._check_size(ticket)
         selection = self._selection(now)
         found = selection.look_up(ticket)
         ticket.num_cached_tokens = found.cached_tokens
@@ -81,8 +78,8 @@ class Scheduler:
             if seat := engine.seats.resume(match.nodes, policy.name, sizes[0], now):
                 ticket.seat = found.seat = seat
                 break
-        self.demand.arrived(ticket, len(queue) + queue.num_running)
-        self.trial.arrived(ticket)
+        ticket.is_over_cap = len(queue) + queue.num_running >= (policy.max_concurrent or math.inf)
+        self.observer.arrived(ticket)
         if queue and not request.shadow:
             self._check_wait(ticket, queue, now)
         if policy.priority is Priority.INTERACTIVE:
@@ -91,11 +88,11 @@ class Scheduler:
             self._queued_since = now
         if not queue:
             self.waiting.shares.enter(queue)
+        if request.shadow:
+            request.would_wait_for = would_wait_for(ticket, self._selection(now))
         if request.shadow and found.matches:
-            choice, wait, refusal = self.trial.judge(ticket, selection)
-            self._start_unqueued(choice, selection)
-            start = self.started[request]
-            self.started[request] = replace(start, would_wait_seconds=wait, would_refuse=refusal)
+            engine = selection.preferred(ticket)[0][0]
+            self._start_unqueued(Choice(ticket, engine, found.matches[engine]), selection)
         # With nobody to overtake, the queue's bookkeeping would be most of the cost.
         elif not (queue or self.waiting.shares) and (placed := selection.place(ticket)):
             self._start_unqueued(placed, selection)
@@ -178,9 +175,6 @@ class Scheduler:
             },
             pools=[engine.status(now) for engine in self.engines.by_name.values()],
             tenants=[TenantStatus(name, len(q), q.num_running) for name, q in active.items()],
-            demand_engines=self.demand.in_engines(now),
-            repeated_tokens=self.trial.reuse.repeated_tokens,
-            found_tokens=round(self.trial.reuse.found_tokens),
         )
 
     def _room(self, num_tokens: int, request: Request) -> float:
@@ -271,7 +265,7 @@ class Scheduler:
         ticket.num_cached_tokens = match.cached_tokens
         if now > ticket.arrived_at:  # answers may have ended meanwhile
             ticket.num_output_tokens = ticket.profile.forecast_output_tokens(request)
-        self.demand.starting(ticket, engine, now)
+        self.observer.starting(ticket, engine, now)
         if engine.start(ticket, now, is_backlogged=self._is_backlogged(now)).is_sliced:
             self.feeding[engine] = None
         else:
@@ -286,8 +280,8 @@ class Scheduler:
     ) -> Usage:
         engine, queue = self.running.pop(request), self.waiting.queues[request.tenant]
         self.started.pop(request, None)
-        self.demand.stopping(request, engine, now, served=usage is not None)
         run = engine.ledger.runs[request]
+        self.observer.stopping(run, engine, now, served=usage is not None)
         ticket, output_tokens = run.ticket, engine.stop(run, now, usage)
         queue.num_running -= 1
         self._running_sequences[request.tenant] -= request.num_sequences

@@ -7,7 +7,7 @@ from functools import partial
 
 from aiohttp import web
 
-from kvgate.admission import TOKEN_BYTES, Priority, Start
+from kvgate.admission import TOKEN_BYTES, Limit, Priority, Start
 from kvgate.api import Api, Body, Demand, ask_for_tokens
 from kvgate.api.fields import take_bool, take_int
 from kvgate.api.parse import read_stream_options, read_user
@@ -25,7 +25,9 @@ from kvgate.gateway.unread import Unread, skim
 from kvgate.outcome import Outcome, Refusal
 from kvgate.settings import Tenant
 from kvgate.telemetry import Metrics
+from kvgate.telemetry.held import CAP, cause_name
 from kvgate.tenancy import member_name
+from kvgate.tenancy.quotas import QUOTA
 from kvgate.upstream import Replica
 
 log = logging.getLogger(__name__)
@@ -158,18 +160,23 @@ class Shadow:
             raise
         assert isinstance(start, Start)  # a shadow request is never sliced
         exchange.booking = booking
-        exchange.record.would_wait_ms = round(start.would_wait_seconds * 1000, 1)
-        if start.would_refuse:
-            exchange.record.would_refuse = start.would_refuse.outcome
+        if job.request.would_wait_for is Limit.NOTHING:
+            exchange.record.would_wait_ms = 0.0
+        else:
+            exchange.record.would_wait_for = cause_name(job.request.would_wait_for)
         close_booking(exchange, booking, job.counter, await ended)
         job.verify(exchange.usage, self._metrics)
 
 
 def _note_refusal(exchange: Exchange, tenant: Tenant, refusal: Refusal) -> None:
-    """A shadow request is never made to wait for quota, where a batch tenant's would be."""
-    seconds = refusal.retry_after_seconds or 0
-    waits = tenant.priority is Priority.BATCH and 0 < seconds <= tenant.max_wait_seconds
-    if refusal.outcome is Outcome.RATE_LIMIT_EXCEEDED and waits:
-        exchange.record.would_wait_ms = round(seconds * 1000, 1)
+    """A shadow request has no time to wait, so it is also refused where another would wait."""
+    record, seconds = exchange.record, refusal.retry_after_seconds or 0
+    is_quota = refusal.outcome is Outcome.RATE_LIMIT_EXCEEDED
+    if refusal.outcome is Outcome.QUEUE_TIMEOUT:  # of a quota's line: `max_concurrent` is reached
+        record.would_wait_for = CAP
+    elif is_quota and not seconds:  # running requests have reserved the rest of a budget
+        record.would_wait_for = QUOTA
+    elif is_quota and tenant.priority is Priority.BATCH and seconds <= tenant.max_wait_seconds:
+        record.would_wait_for, record.would_wait_ms = QUOTA, round(seconds * 1000, 1)
     else:
-        exchange.record.would_refuse = refusal.outcome
+        record.would_refuse = refusal.outcome

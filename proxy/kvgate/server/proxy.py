@@ -21,6 +21,7 @@ from kvgate.gateway.memory import Memory
 from kvgate.gateway.path import Gateway, shutting_down
 from kvgate.gateway.routes import route_path
 from kvgate.gateway.watchdog import Watchdog
+from kvgate.reporting import Reporters
 from kvgate.server import admin
 from kvgate.server.access import Access
 from kvgate.server.connections import Connections
@@ -64,7 +65,9 @@ class Proxy:
         self._meter = Meter(keeper) if (keeper := keeper_for(settings)) else None
         self._budgets = Budgets(self._meter) if self._meter else None
         self._quotas = Quotas(self._store, budgets=self._budgets)
-        self._bookings = Bookings(Admission(), self._quotas, self._meter)
+        self._reporters = Reporters()
+        admission = Admission(observer_for=self._reporters.observer_for)
+        self._bookings = Bookings(admission, self._quotas, self._meter)
         self._tracer = tracer_from_environment()
         self._request_log = RequestLog(write_log)
         self.metrics = Metrics(
@@ -188,7 +191,7 @@ class Proxy:
             usage_problem=self._meter.problem if self._meter else None,
             num_log_lines_dropped=self._request_log.num_dropped,
             totals=self.metrics.totals(),
-            models=model_views(self.fleet, models),
+            models=model_views(self.fleet, models, self._reporters, now),
             upstreams=upstream_views(self.fleet, models, now),
             tenants=list(tenant_views(tenants, models, waits, self._quotas, self.metrics)),
             quota_waits=waits,

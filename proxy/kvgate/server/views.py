@@ -8,6 +8,7 @@ from kvgate.admission.engine.interval import STALE_SECONDS
 from kvgate.fleet.booking import Bookings
 from kvgate.fleet.replicas import Fleet
 from kvgate.gateway.exchange import Exchange
+from kvgate.reporting import Reporters
 from kvgate.settings import Tenant
 from kvgate.telemetry import Metrics
 from kvgate.telemetry.status import EngineView, ModelView, QuotaWait, TenantView, UpstreamView
@@ -15,14 +16,17 @@ from kvgate.tenancy import Quotas
 from kvgate.upstream import Engine, Replica
 
 
-def model_views(fleet: Fleet, models: list[ModelStatus]) -> list[ModelView]:
+def model_views(
+    fleet: Fleet, models: list[ModelStatus], reporters: Reporters, now: float
+) -> list[ModelView]:
     views = []
     for model in models:
         base, counter = fleet.catalog.bases.get(model.name), fleet.counters.get(model.name)
         names = {n: t for n, t in fleet.catalog.targets.items() if t.model == model.name}
         num_engines = sum(pool.available for pool in model.pools)
         num_replicas = sum(replica.up for replica in base.replicas) if base else 0
-        ratios = {p: n / num_engines for p, n in model.demand_engines.items() if num_engines}
+        report = reporters.report(model.name, now)
+        ratios = {p: n / num_engines for p, n in report.demand_engines.items() if num_engines}
         views.append(
             ModelView(
                 name=model.name,
@@ -31,6 +35,7 @@ def model_views(fleet: Fleet, models: list[ModelStatus]) -> list[ModelView]:
                 aliases=[n for n, t in names.items() if t is base and n != model.name],
                 adapters=[n for n, t in names.items() if t is not base],
                 admission=model,
+                report=report,
                 demand_ratio=sum(ratios.values()) if ratios else None,
                 demand_replicas={p: ratio * num_replicas for p, ratio in ratios.items()},
             )

@@ -48,8 +48,8 @@ def _demand(status: Status) -> list[Metric]:
             ratio.add_metric([model.name], model.demand_ratio)
         for priority, number in model.demand_replicas.items():
             replicas.add_metric([model.name, priority.value], number)
-        reuse.add_metric([model.name, "repeated"], model.admission.repeated_tokens)
-        reuse.add_metric([model.name, "found"], model.admission.found_tokens)
+        reuse.add_metric([model.name, "repeated"], model.report.repeated_tokens)
+        reuse.add_metric([model.name, "found"], model.report.found_tokens)
     return [ratio, replicas, reuse]
 
 

@@ -71,7 +71,7 @@ class Metrics:
         if record.outcome is Outcome.OK and record.output_tokens + record.prompt_tokens:
             series.duration.observe(record.duration_ms / 1000)
         if record.shadow:
-            decision = record.would_refuse or ("wait" if record.would_wait_ms else "start")
+            decision = record.would_refuse or ("wait" if record.would_wait_for else "start")
             series.decisions[decision] += 1
         harms = harms_of(record, self._tenants().get(labels[0]))
         for harm in harms:

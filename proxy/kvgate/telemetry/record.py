@@ -47,4 +47,5 @@ class Record:
     duration_ms: float = 0.0
     shadow: bool = False
     would_refuse: Outcome | None = None
-    would_wait_ms: float | None = None
+    would_wait_for: str | None = None  # one of the causes of `held_ms`
+    would_wait_ms: float | None = None  # None also for a wait whose length is unknown

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import orjson
 
 from kvgate.admission.messages import ModelStatus, PoolStatus, Priority
+from kvgate.reporting import Report
 from kvgate.tenancy import QuotaStatus
 
 
@@ -47,6 +48,7 @@ class ModelView:
     aliases: list[str]
     adapters: list[str]
     admission: ModelStatus
+    report: Report
     # The work offered lately, over what the replicas that are up can do. None with none up.
     demand_ratio: float | None
     demand_replicas: dict[Priority, float]

@@ -1,14 +1,14 @@
-"""A shadow trial's totals, from its beginning: what was observed, and what enforcing would do."""
+"""A shadow trial's totals, from its beginning: what was observed, and what the checks said."""
 
 from collections import Counter
 from dataclasses import dataclass, field
 
-from kvgate.outcome import OVERLOAD
+from kvgate.outcome import Outcome
 from kvgate.telemetry.harm import Harm
 from kvgate.telemetry.record import Record
 from kvgate.telemetry.status import Status
 
-DELAYED_SECONDS = 1.0
+_FAILURES = (Outcome.UPSTREAM_ERROR, Outcome.UPSTREAM_TIMEOUT)
 
 
 @dataclass
@@ -16,34 +16,33 @@ class Trial:
     began_at: float
     num_requests: int = 0
     num_streams: int = 0
-    num_harmed: int = 0
+    num_failed: int = 0  # in vLLM
+    num_harmed: int = 0  # failed ones too
     prompt_tokens: int = 0
     harms: Counter[str] = field(default_factory=Counter)
     # The growth of the engines' counters, whoever sent the requests.
     in_vllm: Counter[str] = field(default_factory=Counter)
-    refused_by_rule: Counter[str] = field(default_factory=Counter)  # by outcome
-    num_shed: int = 0  # estimated, as is the next
-    num_delayed: int = 0
+    would_refuse: Counter[str] = field(default_factory=Counter)  # by outcome
+    would_wait_for: Counter[str] = field(default_factory=Counter)  # by cause
     _counters: dict[tuple[str, str], float] = field(default_factory=dict)
 
     def add(self, record: Record, harms: list[Harm]) -> None:
         self.num_requests += 1
         self.num_streams += record.stream
-        self.num_harmed += bool(harms)
+        self.num_failed += record.outcome in _FAILURES
+        self.num_harmed += bool(harms) or record.outcome in _FAILURES
         self.prompt_tokens += record.prompt_tokens
         self.harms.update(harms)
-        if record.would_refuse in OVERLOAD:
-            self.num_shed += 1
-        elif record.would_refuse:
-            self.refused_by_rule[record.would_refuse] += 1
-        else:
-            self.num_delayed += (record.would_wait_ms or 0) > 1000 * DELAYED_SECONDS
+        if record.would_refuse:
+            self.would_refuse[record.would_refuse] += 1
+        elif record.would_wait_for:
+            self.would_wait_for[record.would_wait_for] += 1
 
     def sample(self, status: Status) -> None:
         counters: dict[tuple[str, str], float | None] = {}
         for model in status.models:
-            counters["repeated_tokens", model.name] = model.admission.repeated_tokens
-            counters["found_tokens", model.name] = model.admission.found_tokens
+            counters["repeated_tokens", model.name] = model.report.repeated_tokens
+            counters["found_tokens", model.name] = model.report.found_tokens
         for engine in (engine for upstream in status.upstreams for engine in upstream.engines):
             counters["preemptions", engine.pool.name] = engine.vllm_preemptions
             counters["late_first_tokens", engine.pool.name] = engine.vllm_late_first_tokens

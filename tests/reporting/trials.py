@@ -1,19 +1,18 @@
-"""The harness with shadow requests and retry headers, sampling the demand as it goes.
+"""The harness with shadow requests and an observer, sampling the demand as it goes.
 
-`python -m tests.admission.trials demand` and `shadow` print the tables of docs/monitoring.md.
+`python -m tests.reporting.trials` prints the table of docs/monitoring.md.
 """
 
-import sys
 from dataclasses import dataclass, field, replace
 from statistics import mean
 
-from kvgate.admission import Priority, Start, TenantPolicy
-from kvgate.telemetry.history.trial import DELAYED_SECONDS
+from kvgate.admission import Admission, Priority, TenantPolicy
+from kvgate.reporting import Reporters
 from kvgate_loadtest.harness.engines import GEMMA3
 from kvgate_loadtest.harness.simulation import Setup, _Simulation
 from kvgate_loadtest.results import Status
 from kvgate_loadtest.sim.config import EngineConfig
-from kvgate_loadtest.workloads import Sizes, build
+from kvgate_loadtest.workloads import Sizes
 from kvgate_loadtest.workloads.draws import Draws
 
 INTERACTIVE = Setup(tenants=[TenantPolicy("chat", Priority.INTERACTIVE, max_wait_seconds=4)])
@@ -25,45 +24,33 @@ FEW_SLOTS = replace(STANDARD, engine=EngineConfig(max_num_seqs=12))
 @dataclass
 class Run:
     results: list = field(default_factory=list)
-    statuses: dict = field(default_factory=dict)  # the model's, by the second
-    num_would_refuse: int = 0
-    num_delayed: int = 0  # really, or in shadow mode by the estimate
-
-    @property
-    def num_refused(self):
-        return sum(result.status is Status.REFUSED for result in self.results)
+    ratios: dict = field(default_factory=dict)  # the demand over the capacity, by the second
 
     def demand_ratio(self, begin, end):
-        statuses = (self.statuses[at] for at in range(begin, end))
-        return mean(sum(each.demand_engines.values()) / len(each.pools) for each in statuses)
+        return mean(self.ratios[at] for at in range(begin, end))
 
 
 class _Trial(_Simulation):
     def __init__(self, setup, shadow, until_seconds):
         super().__init__(setup)
         self.found, self._until = Run(), until_seconds
-        submit, poll = self._gate.submit, self._gate.poll
+        self._reporters = Reporters()
+        observer_for = self._reporters.observer_for
+        self._gate = Admission(setup.limits, tenants=setup.tenants, observer_for=observer_for)
+        submit = self._gate.submit
 
         def submit_marked(request, now):
             request.shadow = shadow
-            request.is_retry = self._attempts[request].retries_left < setup.retries
             submit(request, now)
 
-        def poll_noted(now):
-            decisions = poll(now)
-            for start in (each for each in decisions if isinstance(each, Start)):
-                waited = start.would_wait_seconds + now - self._attempts[start.request].result.sent
-                self.found.num_would_refuse += start.would_refuse is not None
-                self.found.num_delayed += not start.would_refuse and waited > DELAYED_SECONDS
-            return decisions
-
-        self._gate.submit, self._gate.poll = submit_marked, poll_noted
+        self._gate.submit = submit_marked
         self._clock.after(1, self._sample)
 
     def _sample(self):
         if self._until and self._clock.now == 1:
             self._num_conversations += 1  # so that the run lasts until then, however few there are
-        (self.found.statuses[round(self._clock.now)],) = self._gate.status(self._clock.now)
+        demand = self._reporters.report("model", self._clock.now).demand_engines
+        self.found.ratios[round(self._clock.now)] = sum(demand.values()) / self._setup.num_replicas
         if self._until and self._clock.now >= self._until:
             self._num_conversations = 0
         self._clock.after(1, self._sample)
@@ -111,24 +98,6 @@ def demand_table():
         yield name, f"{capacity:.1f}/s", *cells
 
 
-def shadow_table():
-    yield "Workload", "Requests", "Refused", "Estimate", "Held over 1 s", "Estimate"
-    for name, setup, arrivals in (
-        ("`light`", INTERACTIVE, build("light", seed=2)),
-        ("Chats at 1.2 times the capacity", INTERACTIVE, chats(7.5, 60, 900, 130, 2)),
-        ("Chats at 1.5 times", INTERACTIVE, chats(9.5, 60, 900, 130, 2)),
-        ("`overload`", INTERACTIVE, build("overload", seed=2)),
-        ("`shifting`", INTERACTIVE, build("shifting", seed=2)),
-        ("Long answers", STANDARD, chats(4, 60, 700, 600, 2)),
-        ("Long prompts", INTERACTIVE, chats(4.5, 60, 4500, 8, 2)),
-        ("12 slots", FEW_SLOTS, chats(6, 60, 200, 130, 2)),
-        ("`platform`", Setup(), build("platform", seed=2)),
-    ):
-        real, trial = run(arrivals, setup), run(arrivals, setup, shadow=True)
-        counts = real.num_refused, trial.num_would_refuse, real.num_delayed, trial.num_delayed
-        yield name, *map(str, (len(real.results), *counts))
-
-
 if __name__ == "__main__":
-    for row in {"demand": demand_table, "shadow": shadow_table}[sys.argv[1]]():
+    for row in demand_table():
         print("|", " | ".join(row), "|", flush=True)

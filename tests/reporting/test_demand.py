@@ -1,4 +1,4 @@
-"""The autoscaling signal, and the estimates of a shadow trial."""
+"""The autoscaling signal."""
 
 import contextlib
 from dataclasses import replace
@@ -7,10 +7,11 @@ from functools import cache
 import pytest
 
 from kvgate.admission import Priority, QueueLimits, Reading, TenantPolicy
-from kvgate.admission.engine import reuse
 from kvgate.outcome import Refusal
-from tests.admission.gate import Gate, text
-from tests.admission.trials import FEW_SLOTS, INTERACTIVE, STANDARD, capacity_per_second, chats, run
+from kvgate_loadtest.harness.simulation import _Simulation
+from kvgate_loadtest.results import Status
+from tests.admission.gate import Gate
+from tests.reporting.trials import FEW_SLOTS, INTERACTIVE, STANDARD, capacity_per_second, chats, run
 
 # A slow or small engine, so that few requests fill it. With a rate above its capacity, and sizes.
 BOUND_BY = {
@@ -47,7 +48,7 @@ def test_demand_reads_the_load_that_is_offered(bound, load, shadow, retries):
 
 
 def demand(gate):
-    return sum(gate.status.demand_engines.values())
+    return sum(gate.report.demand_engines.values())
 
 
 def flooded(policy, max_num_seqs=1, limits=None, **options):
@@ -77,7 +78,7 @@ def test_a_backlog_keeps_it_up_after_arrivals_have_stopped_and_then_it_falls():
     for request in [gate.send(100, max_tokens=50) for _ in range(60)][:50]:
         gate.decode(50, 0.02)
         gate.end(request, 50)
-    by_priority = gate.status.demand_engines
+    by_priority = gate.report.demand_engines
     assert by_priority == pytest.approx(dict.fromkeys(Priority, 0) | {Priority.BATCH: 1}, abs=0.05)
     while running := [r for r in gate.started if r in gate.core._schedulers["m"].running]:
         gate.end(running[0], 50)
@@ -96,35 +97,8 @@ def test_two_proxies_each_report_their_part_of_a_full_engine():
     assert demand(gate) == pytest.approx(0.25, abs=0.03)
 
 
-def test_a_trial_does_not_refuse_for_the_load_of_those_that_it_has_refused():
-    arrivals = chats(16, 12.5, 900, 130)
-    real, trial = run(arrivals, INTERACTIVE), run(arrivals, INTERACTIVE, shadow=True)
-    assert real.num_refused > 50
-    assert trial.num_would_refuse == pytest.approx(real.num_refused, rel=0.25)
-
-
-def test_a_trial_spares_a_light_tenant_and_a_higher_class_beside_a_flood():
-    gate = Gate(TenantPolicy("t"), TenantPolicy("light"), TenantPolicy("vip", Priority.INTERACTIVE))
-    flood = [gate.started[gate.send(1000, max_tokens=100, shadow=True)] for _ in range(250)]
-    assert flood[-1].would_refuse
-    for tenant in ("light", "vip"):
-        start = gate.started[gate.send(1000, max_tokens=100, tenant=tenant, shadow=True)]
-        assert (start.would_refuse, start.would_wait_seconds < 1) == (None, True)
-
-
-def test_a_trial_sets_the_prompts_that_repeat_beside_the_hits_that_vllm_found():
-    gate = Gate(capacity=4096)
-    gate.decode(1, 0.02)
-    for name in "abcabc":  # each has been evicted when it comes again
-        gate.end(gate.send(text(name, 3200) + text(gate.now, 8), shadow=True))
-        gate.decode(1, 0.02, hits=16)
-    assert (gate.status.repeated_tokens, gate.status.found_tokens) == (3 * 3200, 6 * 16)
-
-
-def test_a_trial_remembers_a_bounded_number_of_prompts():
-    gate = Gate(capacity=1024)
-    gate.decode(1, 0.02)
-    num_kept = reuse.MEMORY_CACHES * 1024 // reuse.MIN_REQUEST_TOKENS
-    for number in [*range(2 * num_kept), 2 * num_kept - 1, 0]:
-        gate.end(gate.send(text(number, 17), shadow=True))
-    assert gate.status.repeated_tokens == 16
+def test_reporting_changes_no_decision():
+    arrivals = chats(16, 6, 900, 130)
+    unobserved = _Simulation(INTERACTIVE).run(arrivals).results
+    assert run(arrivals, INTERACTIVE).results == unobserved
+    assert {result.status for result in unobserved} == {Status.OK, Status.REFUSED}

@@ -14,11 +14,12 @@ from dataclasses import dataclass, field
 
 from kvgate.admission.engine.group import Engines
 from kvgate.admission.engine.interval import Interval
-from kvgate.admission.engine.price import Price, Size
+from kvgate.admission.engine.run import Run
 from kvgate.admission.engine.state import EngineState
-from kvgate.admission.engine.utilisation import Utilisation
 from kvgate.admission.messages import Priority, Request
 from kvgate.admission.ticket import Ticket
+from kvgate.reporting.price import Price, Size
+from kvgate.reporting.utilisation import Utilisation
 
 TICK_SECONDS = 1.0
 WINDOW_SECONDS = 30.0
@@ -40,17 +41,16 @@ def _by_rank() -> list[float]:
 class _Tick:
     began_at: float
     used_seconds: float = 0.0
-    others_seconds: float = 0.0
     # Prices.
     unserved: list[float] = field(default_factory=_by_rank)  # what arrived, less what began
     done: list[float] = field(default_factory=_by_rank)
     abandoned: float = 0.0  # inside vLLM, by clients that had seen no output
 
 
-class Demand:
-    def __init__(self, engines: Engines) -> None:
-        self.on_begun: Callable[[Ticket], None] = lambda _: None
-        self.engines = engines
+class DemandMeter:
+    def __init__(self, engines: Engines, on_begun: Callable[[Request], None]) -> None:
+        self._on_begun = on_begun
+        self._engines = engines
         self._meters: dict[EngineState, Utilisation] = {}
         self._ticks = deque([_Tick(-math.inf)])
         self._unbegun: dict[Request, tuple[Ticket, EngineState]] = {}
@@ -70,7 +70,7 @@ class Demand:
 
     def price(self, size: Size) -> Price:
         """Replicas of one model are much alike, so any of them can say."""
-        engine = next(iter(self.engines.available or self.engines.by_name.values()), None)
+        engine = next(iter(self._engines.available or self._engines.by_name.values()), None)
         if engine is None:
             return Price()
         meter = self._meters.get(engine)
@@ -79,26 +79,24 @@ class Demand:
     def our_share(self, engine: EngineState) -> float:
         return meter.our_share if (meter := self._meters.get(engine)) else 1.0
 
-    def arrived(self, ticket: Ticket, num_ahead: int) -> None:
-        """`num_ahead` are its tenant's requests that wait or run."""
+    def arrived(self, ticket: Ticket) -> None:
         self._advance(ticket.arrived_at)
-        if num_ahead >= (ticket.profile.policy.max_concurrent or math.inf):
-            ticket.is_over_cap = True  # more engines would not start it sooner
-        elif not ticket.request.is_retry:  # else its first attempt was counted
+        # More engines would not start one over its cap sooner, and a retry was counted before.
+        if not (ticket.is_over_cap or ticket.request.is_retry):
             self._samples.append(size := Size.of(ticket))
             self._ticks[-1].unserved[ticket.rank] += self.price(size).seconds
 
     def turned_away(self, priority: Priority) -> None:
-        """A full queue has refused a request before its size was known."""
+        """Its size is unknown, so it counts as the mean of the latest requests."""
         self._ticks[-1].unserved[priority.rank] += self._priced_seconds / max(1, len(self._priced))
 
     def starting(self, ticket: Ticket, engine: EngineState, now: float) -> None:
         self._meter(engine, now).count_time(now)
         self._unbegun[ticket.request] = ticket, engine
 
-    def stopping(self, request: Request, engine: EngineState, now: float, *, served: bool) -> None:
+    def stopping(self, run: Run, engine: EngineState, now: float, *, served: bool) -> None:
         self._meter(engine, now).count_time(now)
-        run, tick = engine.ledger.runs[request], self._ticks[-1]
+        request, tick = run.ticket.request, self._ticks[-1]
         ticket, price = run.ticket, self.price(Size.of(run.ticket))
         if self._unbegun.pop(request, None):
             if not (served or _has_begun(ticket, engine)):
@@ -113,12 +111,11 @@ class Demand:
         tick.unserved[ticket.rank] += missing
         tick.abandoned += missing
 
-    def observe(self, engine: EngineState, interval: Interval, now: float) -> None:
+    def scraped(self, engine: EngineState, interval: Interval, now: float) -> None:
         self._advance(now)
         self._take(engine, interval, now)
 
-    def note_queue(self, now: float, *, is_held: bool) -> None:
-        """Call after each event. `is_held` if a request waits for the engines."""
+    def polled(self, now: float, *, is_held: bool) -> None:
         self._advance(now)
         self._is_held = is_held
 
@@ -133,12 +130,6 @@ class Demand:
             demand[priority] = (used * share + unserved / self.scale) / WINDOW_SECONDS
         return demand
 
-    def free_engines(self, now: float) -> float:
-        """What other people's traffic leaves."""
-        seconds = max(now - self._ticks[0].began_at, TICK_SECONDS)
-        others = sum(tick.others_seconds for tick in self._ticks) / seconds
-        return max(len(self.engines.available) - others, 0.1)
-
     def _meter(self, engine: EngineState, now: float) -> Utilisation:
         if engine not in self._meters:
             self._meters[engine] = Utilisation(engine, now, self._held_seconds)
@@ -147,15 +138,14 @@ class Demand:
     def _take(self, engine: EngineState, interval: Interval, now: float) -> None:
         used = self._meter(engine, now).take(interval, now, self._held_seconds)
         if engine.available:
-            self._ticks[-1].used_seconds += used.ours
-            self._ticks[-1].others_seconds += used.others
+            self._ticks[-1].used_seconds += used
 
     def _begin(self, ticket: Ticket, price: Price) -> None:
         """Its answer's work counts as done half now, and half at its end."""
         self._ticks[-1].done[ticket.rank] += (price.prefill + price.seconds) / 2
         if not ticket.is_over_cap:
             self._ticks[-1].unserved[ticket.rank] -= price.seconds
-        self.on_begun(ticket)
+        self._on_begun(ticket.request)
 
     def _advance(self, now: float) -> None:
         if self._is_held:
@@ -167,7 +157,7 @@ class Demand:
         for request in [r for r, entry in self._unbegun.items() if _has_begun(*entry)]:
             ticket, _ = self._unbegun.pop(request)
             self._begin(ticket, self.price(Size.of(ticket)))
-        engines = self.engines.by_name
+        engines = self._engines.by_name
         self._meters = {e: meter for e, meter in self._meters.items() if engines.get(e.name) is e}
         for engine in self._meters:
             if not engine.cache.correction.fresh(now):
@@ -187,10 +177,10 @@ class Demand:
                 prices[:] = (price * after / before for price in prices)
 
     def _memory_seconds(self) -> float:
-        if not (self._priced and self.engines.available):
+        if not (self._priced and self._engines.available):
             return MEMORY_SECONDS
         steps = sum(self.price(size).num_steps for size in self._priced) / len(self._priced)
-        seconds = steps * self.engines.available[0].compute.steps.decode_seconds
+        seconds = steps * self._engines.available[0].compute.steps.decode_seconds
         return max(MEMORY_SECONDS, MEMORY_ANSWERS * seconds)
 
     def _total_seconds(self, sizes: list[Size]) -> float:

@@ -6,20 +6,11 @@ fewer steps. The time of the steps that could be saved is spare, and the rest is
 """
 
 import math
-from dataclasses import dataclass
 
 from kvgate.admission.engine.interval import Interval
 from kvgate.admission.engine.state import EngineState
 
 SHARE_MEMORY_SECONDS = 10.0
-
-
-@dataclass(frozen=True, slots=True)
-class Used:
-    """Engine time, in seconds."""
-
-    ours: float
-    others: float
 
 
 class Utilisation:
@@ -38,8 +29,8 @@ class Utilisation:
             self._busy_seconds += now - self._counted_at
         self._counted_at = now
 
-    def take(self, interval: Interval, now: float, held_seconds: float) -> Used:
-        """The time used since the last call.
+    def take(self, interval: Interval, now: float, held_seconds: float) -> float:
+        """The seconds that our requests have used since the last call.
 
         `held_seconds` is a running total of the time in which our queue waited for the engines.
         """
@@ -55,8 +46,7 @@ class Utilisation:
             busy = seconds
         if num_waiting > engine.compute.num_deferred:
             held = seconds
-        used = max(held, self._needed_seconds(interval, busy))
-        return Used(used * self.our_share, used * (1 - self.our_share))
+        return self.our_share * max(held, self._needed_seconds(interval, busy))
 
     def _needed_seconds(self, interval: Interval, busy: float) -> float:
         engine, compute = self._engine, self._engine.compute
