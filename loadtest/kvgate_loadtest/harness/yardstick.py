@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from statistics import mean
+from statistics import mean, median
 
 from kvgate.admission import QueueLimits
 from kvgate_loadtest.harness.defaults import loop
@@ -11,7 +11,8 @@ from kvgate_loadtest.harness.engines import GEMMA3, GPTOSS, H100, H100_70B, LONG
 from kvgate_loadtest.harness.simulation import NO_SETTINGS, Report, Setup
 from kvgate_loadtest.results import Result, Status, quantile, summarise, summarise_by_tenant
 from kvgate_loadtest.sim.config import EngineConfig
-from kvgate_loadtest.workloads import WORKLOADS, Conversation, Sizes, build
+from kvgate_loadtest.sim.layout import parse_layout
+from kvgate_loadtest.workloads import WORKLOADS, Conversation, Sizes, Span, Turn, build
 from kvgate_loadtest.workloads.draws import Draws
 
 Figures = dict[str, float]
@@ -52,6 +53,20 @@ def goodput(report: Report) -> Figures:
 def first_tokens(report: Report) -> Figures:
     whole = summarise(report.results)
     return {"good": whole.good, "p95": whole.ttft_p95 or 0, "gave up": whole.gave_up}
+
+
+def token_gaps(report: Report) -> Figures:
+    """What pace is for, and what it costs."""
+    chat = summarise_by_tenant(report.results)["chat"]
+    gaps = {"gap ms": 1000 * (chat.token_gap_p95 or 0), "smooth goodput": chat.smooth_tokens or 0}
+    return by_tenant(report) | gaps
+
+
+def later_turns(report: Report) -> Figures:
+    """For conversations of two turns, whose first ones all come before the second ones."""
+    turns = [result for result in report.results if result.tenant == "returning"]
+    waits = [result.ttft or 0 for result in turns[len(turns) // 2 :]]
+    return by_tenant(report) | {"second turn p50": median(waits)}
 
 
 def endings(report: Report) -> Figures:
@@ -115,6 +130,21 @@ def _loop_and_leavers(
     return loop(num_workers, round(per_second * seconds), 0, seed) + few
 
 
+def _returning(count: int, num_tokens: int, pause_seconds: float, seed: int) -> list[Conversation]:
+    """Conversations that pause for long, among chats."""
+    draws = Draws(seed, Sizes())
+    first_turns = [Turn((draws.span(num_tokens),), 20, 100, pause_seconds) for _ in range(count)]
+    return draws.chats(1, (0, 2 * pause_seconds), prompt=300, answer=100) + [
+        Conversation("agents", at, (turn, Turn((draws.span(50),), 20, 100)), label="returning")
+        for at, turn in zip(range(1, 999, num_tokens // 3000), first_turns, strict=False)
+    ]
+
+
+def _long_prompt_in_pause(seed: int) -> list[Conversation]:
+    long = Conversation("agents", 20, (Turn((Span(-1, 60_000),), 20, 100),))
+    return [*_returning(8, 8000, 50, seed), long]
+
+
 def _built(name: str, sizes: Sizes, seed: int) -> list[Conversation]:
     return build(name, seed=seed, sizes=sizes)
 
@@ -157,12 +187,42 @@ def _entries() -> dict[str, Entry]:
     fast = replace(H100, speed=1.2 * H100.speed)
     entries["fast overload"] = _usual("h100_overload", replace(bare, engine=fast), load=1.2)
 
+    entries["slow prompts, no metrics"] = replace(
+        entries["slow prompts light"], setup=Setup(slow, metrics=False)
+    )
+    for name, setup in {
+        "far": replace(bare, network_seconds=0.1, frontend_seconds=0.1),
+        "no metrics": replace(bare, metrics=False),
+        "no metrics plain": replace(bare, metrics=False, stream=False),
+    }.items():
+        entries[f"{name} closed"] = _usual("closed", setup)
+
+    # The gap between protected streams' tokens.
+    threshold = replace(LONG_WINDOW, long_prefill_token_threshold=512)
+    for label, name, engine, load in (
+        ("paced overload", "overload", EngineConfig(), 1.0),
+        ("paced neighbour", "neighbour", EngineConfig(), 1.0),
+        ("paced 70b overload", "h100_overload", H100_70B, 0.3),
+        ("paced long prompts, threshold", "long_prompts", threshold, 1.0),
+    ):
+        entries[label] = Entry(partial(_built, name, Sizes(load=load)), Setup(engine), token_gaps)
+
+    # Caches that hold more than kvgate sees, or less.
+    tiered = Setup(replace(LONG_WINDOW, has_second_tier=True))
+    entries["second tier"] = Entry(partial(_returning, 3, 40_000, 40), tiered, later_turns)
+    entries["gemma3 slices"] = Entry(_long_prompt_in_pause, Setup(GEMMA3), later_turns)
+    states = EngineConfig(1201, 272, layout=parse_layout("40,8,0"))
+    entries["large states reasoning"] = _usual("reasoning", replace(bare, engine=states))
+
     # Other replicas, and prompts that are not as they seem.
     half = partial(_waiting_callers, [(0.6 * RIG_PER_SECOND, 120.0)])
     entries["one fast replica"] = Entry(half, bare, endings)
     for name, num_blocks in {"a slow second": 4097, "a slow large second": 16_385}.items():
         second = EngineConfig(num_blocks, speed=0.2)
         entries[name] = Entry(half, replace(bare, other_replicas=[second]), endings)
+    entries["a slow second, overloaded"] = _usual(
+        "closed", replace(bare, other_replicas=[EngineConfig(speed=0.4)]), load=2
+    )
     for error in -0.15, 0.15:
         entries[f"media {error:+.0%} documents"] = _usual("documents", Setup(count_error=error))
     entries["dropped thinking agents"] = _usual("agents", Setup(drops_thinking_every=3), answer=3)

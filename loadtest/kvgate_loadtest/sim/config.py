@@ -19,6 +19,7 @@ class EngineConfig:
     layout: Layout = field(default_factory=Layout)
     num_speculative_tokens: int = 0
     long_prefill_token_threshold: int = 0  # 0 for none
+    has_second_tier: bool = False  # as CPU memory or LMCache: it keeps every prompt for good
 
     def __post_init__(self) -> None:
         for name in ("block_size", "max_num_seqs", "max_num_batched_tokens", "speed"):

@@ -10,6 +10,7 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import NamedTuple
 
 import xxhash
@@ -21,6 +22,7 @@ from kvgate_loadtest.sim.tables import Tables
 
 TOKEN_BYTES = 4
 DRAFT_ACCEPTANCE = 0.7  # of each speculative token, given that those before it were right
+LOAD_SPEEDUP = 20  # of loading tokens from a second tier, over computing them
 ANSWER_IDS = range(1000, 1016)  # every answer cycles through these
 _ANSWER_CYCLE = array("I", ANSWER_IDS).tobytes()
 
@@ -49,6 +51,7 @@ class EngineStats:
     cached_tokens_total: int
     prefix_queries_total: int  # this and the next are added at its first admission
     prefix_hits_total: int
+    external_hits_total: int
     first_tokens_total: int
     gap_seconds_total: float  # between each sequence's outputs
 
@@ -60,6 +63,7 @@ class _Sequence:
     num_final_tokens: int  # prompt and whole answer
     num_tokens: int  # prompt and answer so far
     tables: Tables
+    prompt_keys: list[int]  # of the blocks that a cache could give it
     num_computed_tokens: int = 0  # the step in flight included
     num_cached_tokens: int = 0
     preempted: bool = False
@@ -77,7 +81,8 @@ class Engine:
         self._step: list[_Sequence] = []
         self._chunks: list[tuple[int, int]] = []
         self._preemptions = self._generated = self._prompt = self._cached = 0
-        self._queries = self._hits = self._first_tokens = 0
+        self._queries = self._hits = self._external_hits = self._first_tokens = 0
+        self._second_tier: set[int] = set()
         self._busy_seconds = self._gap_seconds = 0.0
         self._drafts = random.Random(0)
         # Most decode steps neither open a block, fill one nor leave one behind, and skip the pool.
@@ -105,6 +110,7 @@ class Engine:
             num_final_tokens=num_prompt_tokens + num_output_tokens,
             num_tokens=num_prompt_tokens,
             tables=Tables(self.config, self._pool, keys, num_prompt_tokens),
+            prompt_keys=keys[: (num_prompt_tokens - 1) // self.config.block_size],
         )
 
     def abort(self, request_id: Hashable) -> None:
@@ -143,6 +149,8 @@ class Engine:
                 self._first_tokens += 1
                 self._prompt += sequence.num_prompt_tokens
                 self._cached += sequence.num_cached_tokens
+                if self.config.has_second_tier:
+                    self._second_tier.update(sequence.prompt_keys)
             if finished := sequence.num_tokens == sequence.num_final_tokens:
                 self.abort(sequence.request_id)
             cached = sequence.num_cached_tokens
@@ -161,6 +169,7 @@ class Engine:
             cached_tokens_total=self._cached,
             prefix_queries_total=self._queries,
             prefix_hits_total=self._hits,
+            external_hits_total=self._external_hits,
             first_tokens_total=self._first_tokens,
             gap_seconds_total=self._gap_seconds,
         )
@@ -213,7 +222,9 @@ class Engine:
             sequence = next(iter(self._waiting.values()))
             if (cached := sequence.tables.try_start(sequence.num_tokens)) is None:
                 return
-            sequence.num_computed_tokens = cached
+            stored = takewhile(self._second_tier.__contains__, sequence.prompt_keys)
+            loaded = max(0, len(list(stored)) * self.config.block_size - cached)
+            sequence.num_computed_tokens = cached = cached + loaded
             num_new_tokens = self._chunk_tokens(sequence, budget)
             if not (num_new_tokens and sequence.tables.try_grow(cached, cached + num_new_tokens)):
                 self._release(sequence)
@@ -222,7 +233,10 @@ class Engine:
             if not sequence.preempted:
                 sequence.num_cached_tokens = cached
                 self._queries += sequence.num_prompt_tokens
-                self._hits += cached
+                self._hits += cached - loaded
+                self._external_hits += loaded
+            if loaded:
+                self._chunks.append((0, loaded // LOAD_SPEEDUP))
             self._run(sequence, num_new_tokens)
             budget -= num_new_tokens
 

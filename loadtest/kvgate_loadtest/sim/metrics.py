@@ -67,6 +67,7 @@ class Metrics(Collector):
             ("prompt_tokens_cached_total", "Cached prompt tokens.", stats.cached_tokens_total),
             ("prefix_cache_queries_total", "Tokens looked up.", stats.prefix_queries_total),
             ("prefix_cache_hits_total", "Tokens found.", stats.prefix_hits_total),
+            ("external_prefix_cache_hits_total", "Tokens loaded.", stats.external_hits_total),
         ):
             yield _series(name, text, self._labels, value)
         labels = {"engine": "0", **self._engine.config.cache_labels()}
