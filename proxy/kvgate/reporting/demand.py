@@ -5,6 +5,8 @@
 The first part is measured. The second is what was refused, given up, or added to a queue, ours or
 vLLM's. It is counted in prices. The prices of the work that was done, against the time that it
 used, say what a price is worth, so the cost model only has to compare requests with each other.
+
+An event only adds to the sums of the present *tick*. The rest is done once a second, as it ends.
 """
 
 import math
@@ -18,7 +20,7 @@ from kvgate.admission.engine.run import Run
 from kvgate.admission.engine.state import EngineState
 from kvgate.admission.messages import Priority, Request
 from kvgate.admission.ticket import Ticket
-from kvgate.reporting.price import Price, Size
+from kvgate.reporting.price import Price, Shape
 from kvgate.reporting.utilisation import Utilisation
 
 TICK_SECONDS = 1.0
@@ -51,53 +53,43 @@ class DemandMeter:
     def __init__(self, engines: Engines, on_begun: Callable[[Request], None]) -> None:
         self._on_begun = on_begun
         self._engines = engines
-        self._meters: dict[EngineState, Utilisation] = {}
+        self._utilisations: dict[EngineState, Utilisation] = {}
         self._ticks = deque([_Tick(-math.inf)])
         self._unbegun: dict[Request, tuple[Ticket, EngineState]] = {}
-        self._samples: deque[Size] = deque(maxlen=NUM_SAMPLES)
-        self._priced: list[Size] = []  # the samples at the last tick, and their price then
+        self._prices: dict[int, Price] = {}  # by ticket number, so that a tick prices each once
+        self._samples: deque[Shape] = deque(maxlen=NUM_SAMPLES)
+        self._priced: list[Shape] = []  # the samples at the last tick, and their price then
         self._priced_seconds = 0.0
+        self._memory_seconds = MEMORY_SECONDS
         self._done = _by_rank()  # prices, and the time used for them; both fade
         self._used_seconds = 0.0
-        self._held_seconds = 0.0
+        self._held_seconds = 0.0  # in which a request waited for the engines, up to `_held_at`
+        self._held_at = 0.0
         self._is_held = False
-        self._now = 0.0
-
-    @property
-    def scale(self) -> float:
-        """The seconds of price that an engine gets through in one second."""
-        return (sum(self._done) + PRIOR_SECONDS) / (self._used_seconds + PRIOR_SECONDS)
-
-    def price(self, size: Size) -> Price:
-        """Replicas of one model are much alike, so any of them can say."""
-        engine = next(iter(self._engines.available or self._engines.by_name.values()), None)
-        if engine is None:
-            return Price()
-        meter = self._meters.get(engine)
-        return size.price(engine, meter.max_num_seqs if meter else math.inf)
 
     def our_share(self, engine: EngineState) -> float:
-        return meter.our_share if (meter := self._meters.get(engine)) else 1.0
+        return use.our_share if (use := self._utilisations.get(engine)) else 1.0
 
     def arrived(self, ticket: Ticket) -> None:
         self._advance(ticket.arrived_at)
         # More engines would not start one over its cap sooner, and a retry was counted before.
         if not (ticket.is_over_cap or ticket.request.is_retry):
-            self._samples.append(size := Size.of(ticket))
-            self._ticks[-1].unserved[ticket.rank] += self.price(size).seconds
+            self._samples.append(shape := Shape.of(ticket))
+            price = self._prices[ticket.number] = self._price(shape)
+            self._ticks[-1].unserved[ticket.rank] += price.seconds
 
     def turned_away(self, priority: Priority) -> None:
         """Its size is unknown, so it counts as the mean of the latest requests."""
         self._ticks[-1].unserved[priority.rank] += self._priced_seconds / max(1, len(self._priced))
 
     def starting(self, ticket: Ticket, engine: EngineState, now: float) -> None:
-        self._meter(engine, now).count_time(now)
+        self._utilisation(engine, now).count_time(now)
         self._unbegun[ticket.request] = ticket, engine
 
     def stopping(self, run: Run, engine: EngineState, now: float, *, served: bool) -> None:
-        self._meter(engine, now).count_time(now)
-        request, tick = run.ticket.request, self._ticks[-1]
-        ticket, price = run.ticket, self.price(Size.of(run.ticket))
+        self._utilisation(engine, now).count_time(now)
+        ticket, request, tick = run.ticket, run.ticket.request, self._ticks[-1]
+        price, rank = self._price_of(ticket), ticket.rank
         if self._unbegun.pop(request, None):
             if not (served or _has_begun(ticket, engine)):
                 tick.abandoned += price.seconds
@@ -107,8 +99,8 @@ class DemandMeter:
         # A reader may have had enough of a stream. Of a plain answer it has had nothing.
         if not (served or request.stream or ticket.is_over_cap) and price.num_steps:
             missing = answer * max(0.0, 1 - run.generated_tokens / price.num_steps)
-        tick.done[ticket.rank] += answer / 2 - missing
-        tick.unserved[ticket.rank] += missing
+        tick.done[rank] += answer / 2 - missing
+        tick.unserved[rank] += missing
         tick.abandoned += missing
 
     def scraped(self, engine: EngineState, interval: Interval, now: float) -> None:
@@ -116,8 +108,9 @@ class DemandMeter:
         self._take(engine, interval, now)
 
     def polled(self, now: float, *, is_held: bool) -> None:
-        self._advance(now)
-        self._is_held = is_held
+        if is_held != self._is_held:
+            self._count_held(now)
+            self._is_held = is_held
 
     def in_engines(self, now: float) -> dict[Priority, float]:
         """The mean over the window."""
@@ -127,71 +120,90 @@ class DemandMeter:
         for priority in Priority:
             share = self._done[priority.rank] / done if done else 0.0
             unserved = max(0.0, sum(tick.unserved[priority.rank] for tick in self._ticks))
-            demand[priority] = (used * share + unserved / self.scale) / WINDOW_SECONDS
+            demand[priority] = (used * share + unserved / self._scale) / WINDOW_SECONDS
         return demand
 
-    def _meter(self, engine: EngineState, now: float) -> Utilisation:
-        if engine not in self._meters:
-            self._meters[engine] = Utilisation(engine, now, self._held_seconds)
-        return self._meters[engine]
+    @property
+    def _scale(self) -> float:
+        """The seconds of price that an engine gets through in one second."""
+        return (sum(self._done) + PRIOR_SECONDS) / (self._used_seconds + PRIOR_SECONDS)
+
+    def _price(self, shape: Shape) -> Price:
+        """Replicas of one model are much alike, so any of them can say."""
+        engine = next(iter(self._engines.available or self._engines.by_name.values()), None)
+        if engine is None:
+            return Price()
+        use = self._utilisations.get(engine)
+        return shape.price(engine, use.max_num_seqs if use else math.inf)
+
+    def _price_of(self, ticket: Ticket) -> Price:
+        return self._prices.get(ticket.number) or self._price(Shape.of(ticket))
+
+    def _utilisation(self, engine: EngineState, now: float) -> Utilisation:
+        if engine not in self._utilisations:
+            self._utilisations[engine] = Utilisation(engine, now, self._count_held(now))
+        return self._utilisations[engine]
 
     def _take(self, engine: EngineState, interval: Interval, now: float) -> None:
-        used = self._meter(engine, now).take(interval, now, self._held_seconds)
+        used = self._utilisation(engine, now).take(interval, now, self._count_held(now))
         if engine.available:
             self._ticks[-1].used_seconds += used
 
     def _begin(self, ticket: Ticket, price: Price) -> None:
         """Its answer's work counts as done half now, and half at its end."""
-        self._ticks[-1].done[ticket.rank] += (price.prefill + price.seconds) / 2
+        tick, rank, seconds = self._ticks[-1], ticket.rank, price.seconds
+        tick.done[rank] += (price.prefill + seconds) / 2
         if not ticket.is_over_cap:
-            self._ticks[-1].unserved[ticket.rank] -= price.seconds
+            tick.unserved[rank] -= seconds
         self._on_begun(ticket.request)
 
-    def _advance(self, now: float) -> None:
+    def _count_held(self, now: float) -> float:
         if self._is_held:
-            self._held_seconds += now - self._now
-        self._now = now
+            self._held_seconds += now - self._held_at
+        self._held_at = now
+        return self._held_seconds
+
+    def _advance(self, now: float) -> None:
+        """End the tick if it is due."""
         if (seconds := now - self._ticks[-1].began_at) < TICK_SECONDS:
             return
         self._follow_prices()
         for request in [r for r, entry in self._unbegun.items() if _has_begun(*entry)]:
             ticket, _ = self._unbegun.pop(request)
-            self._begin(ticket, self.price(Size.of(ticket)))
+            self._begin(ticket, self._price_of(ticket))
+        self._prices.clear()
         engines = self._engines.by_name
-        self._meters = {e: meter for e, meter in self._meters.items() if engines.get(e.name) is e}
-        for engine in self._meters:
+        self._utilisations = {
+            e: use for e, use in self._utilisations.items() if engines.get(e.name) is e
+        }
+        for engine in self._utilisations:
             if not engine.cache.correction.fresh(now):
                 self._take(engine, Interval(), now)
-        self._learn(self._ticks[-1], math.exp(-seconds / self._memory_seconds()))
+        self._learn(self._ticks[-1], math.exp(-seconds / self._memory_seconds))
         self._ticks.append(_Tick(now))
         while self._ticks[0].began_at < now - WINDOW_SECONDS:
             self._ticks.popleft()
 
     def _follow_prices(self) -> None:
         """Bring the sums of old prices to today's."""
-        before, after = self._priced_seconds, self._total_seconds(self._priced)
+        before, after = self._priced_seconds, sum(self._price(s).seconds for s in self._priced)
         self._priced = list(self._samples)
-        self._priced_seconds = self._total_seconds(self._priced)
+        latest = [self._price(shape) for shape in self._priced]
+        self._priced_seconds = sum(price.seconds for price in latest)
+        if latest and self._engines.available:
+            steps = sum(price.num_steps for price in latest) / len(latest)
+            seconds = steps * self._engines.available[0].compute.steps.decode_seconds
+            self._memory_seconds = max(MEMORY_SECONDS, MEMORY_ANSWERS * seconds)
         if before and after:
             for prices in self._done, *(tick.unserved for tick in list(self._ticks)[:-1]):
                 prices[:] = (price * after / before for price in prices)
-
-    def _memory_seconds(self) -> float:
-        if not (self._priced and self._engines.available):
-            return MEMORY_SECONDS
-        steps = sum(self.price(size).num_steps for size in self._priced) / len(self._priced)
-        seconds = steps * self._engines.available[0].compute.steps.decode_seconds
-        return max(MEMORY_SECONDS, MEMORY_ANSWERS * seconds)
-
-    def _total_seconds(self, sizes: list[Size]) -> float:
-        return sum(self.price(size).seconds for size in sizes)
 
     def _learn(self, tick: _Tick, kept: float) -> None:
         done = max(0.0, sum(tick.done))
         if tick.abandoned > OVERRUN_SHARE * done:
             # It spends its time on prompts whose clients are about to leave. That says nothing of
             # what it can do, and those requests are counted as unserved already.
-            tick.used_seconds = min(tick.used_seconds, done / self.scale)
+            tick.used_seconds = min(tick.used_seconds, done / self._scale)
         elif tick.used_seconds or any(tick.done):  # what was learned outlasts a pause
             self._used_seconds = kept * self._used_seconds + tick.used_seconds
             pairs = zip(self._done, tick.done, strict=True)

@@ -1,4 +1,7 @@
-"""The time that a request takes of a full engine, by the learned cost of its steps."""
+"""The time that a request takes of a full engine, by the learned cost of its steps.
+
+The classes are not frozen, because one of each is made for every request and frozen ones are slow.
+"""
 
 from dataclasses import dataclass
 from typing import Self
@@ -8,7 +11,7 @@ from kvgate.admission.lengths import AnswerLengths
 from kvgate.admission.ticket import Ticket
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Price:
     """In seconds."""
 
@@ -22,8 +25,8 @@ class Price:
         return self.prefill + self.decode + self.weights
 
 
-@dataclass(frozen=True, slots=True)
-class Size:
+@dataclass(slots=True)
+class Shape:
     """What a price depends on. Unlike a ticket, it can be kept without keeping a prompt."""
 
     num_prompts: int
