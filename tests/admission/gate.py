@@ -80,7 +80,7 @@ class Gate:
 
     def decode(self, num_steps, step_seconds, pool="a", hits=0):
         """Time passes, and vLLM reports so many steps of the requests that are running."""
-        running = next(each.num_running for each in self.status.pools if each.name == pool)
+        running = next(each.num_running for each in self.status.engines if each.name == pool)
         self.wait(num_steps * step_seconds)
         last = self._reading
         self._reading = replace(
@@ -113,4 +113,4 @@ class Gate:
 
     @property
     def pool(self):
-        return self.status.pools[0]
+        return self.status.engines[0]

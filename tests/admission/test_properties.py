@@ -204,11 +204,11 @@ class World:
         assert self.slices or not num_fed
         assert sum(tenant.num_waiting for tenant in tenants) == len(queued)
         assert sum(tenant.num_running for tenant in tenants) == len(self.running) + num_fed
-        assert all(pool.reserved_tokens >= 0 for model in models for pool in model.pools)
+        assert all(pool.reserved_tokens >= 0 for model in models for pool in model.engines)
         assert all(self.now - since < 5.001 for since in queued.values())
         capped = [r.num_sequences for r in self.running if r.tenant == "capped"]
         assert sum(capped) <= MAX_CONCURRENT or len(capped) == 1  # a long list runs by itself
-        assert all(pool.foreign_tokens >= 0 for model in models for pool in model.pools)
+        assert all(pool.foreign_tokens >= 0 for model in models for pool in model.engines)
         assert (self.core.next_poll_at is not None) == bool(self.waiting)
         for model in "mn":
             queue = [request for request in queued if request.model == model]
@@ -241,7 +241,7 @@ def test_each_request_has_one_outcome_and_the_ledger_returns_to_zero(seed, monke
     for model in world.core.status(world.now):
         assert model.waiting_tokens == 0
         assert not any(model.predicted_wait_seconds.values())
-        assert not any(pool.reserved_tokens or pool.num_running for pool in model.pools)
+        assert not any(pool.reserved_tokens or pool.num_running for pool in model.engines)
     for scheduler in world.core._schedulers.values():
         assert not any(len(queue.members) for queue in scheduler.waiting.queues.values())
         assert not scheduler.waiting.holds._readings

@@ -122,7 +122,9 @@ async def test_without_metrics_a_cap_on_requests_applies(start_vllm, start_gate,
 
 async def test_load_from_another_proxy_shows_in_vllm_and_holds_requests_back(gate, vllm):
     vllm.behaviour, vllm.kv_usage, vllm.num_running = do.held(), 0.99, 30
-    await until(lambda: gate.proxy.status().upstreams[0].engines[0].pool.foreign_tokens > 63_000)
+    await until(
+        lambda: gate.proxy.status().upstreams[0].engines[0].admission.foreign_tokens > 63_000
+    )
     chats = [gate.begin(words(2000, tag), stream=True) for tag in "abc"]
     await until(lambda: gate.num_waiting + len(vllm.calls) == 3)
     assert gate.num_waiting >= 2

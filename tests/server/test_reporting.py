@@ -63,7 +63,7 @@ async def test_the_status_shows_what_runs_what_waits_and_why(gate, vllm):
     status = (await gate.admin("/status")).json
     (upstream,), (tenant,), (model,) = status["upstreams"], status["tenants"], status["models"]
     assert (upstream["name"], upstream["state"], upstream["version"]) == ("gpu-a", "up", "0.35.0")
-    assert upstream["engines"][0]["pool"]["reserved_tokens"] >= 160
+    assert upstream["engines"][0]["admission"]["reserved_tokens"] >= 160
     assert (tenant["num_running"], tenant["num_waiting"]) == (1, 2)
     assert tenant["quota"]["requests_used"] > 0.2
     assert tenant["totals"]["outcomes"] == status["totals"]["outcomes"] == {"ok": 1}

@@ -114,8 +114,8 @@ async def test_shadow_mode_under_overload_is_not_green_and_ends_in_a_conclusion(
     (text,) = await tab.each("#trial")
     assert "Given up before any output\n12 (19%)" in text
     assert "Refused: longer than the model's window\n1 (2%)" in text
-    held = [record["would_wait_for"] for record in await gate.records(63)].count("prefill")
-    assert f"Held: prefill\n{held} (" in text
+    num_held = sum(bool(record["would_wait_for"]) for record in await gate.records(63))
+    assert sum(map(int, re.findall(r"Held: .*\n(\d+)", text))) == num_held > 0
     assert "good" not in await tones(tab)
 
 
@@ -154,7 +154,7 @@ async def test_a_killed_replicas_readings_are_gone_and_its_loss_is_remembered(
     page = (await gate.admin("/metrics")).body.decode()
     assert re.findall(r'observed_tokens{.*upstream="(.*)"', page) == [vllms[1].name]
     (engine,) = (await gate.admin("/status")).json["upstreams"][0]["engines"]
-    assert (engine["vllm_running"], engine["pool"]["observed_tokens"]) == (None, None)
+    assert (engine["vllm_running"], engine["admission"]["observed_tokens"]) == (None, None)
     reaches_now = "String(node.getBBox().x + node.getBBox().width > 95)"
     await tab.shows("#replicas article:first-child .line.orange", "false", reaches_now)
     await tab.shows("#replicas article:last-child .line.orange", "true", reaches_now)

@@ -69,42 +69,42 @@ class Admission:
             scheduler.keeps_interactive_room = self._has_interactive
             scheduler.waiting.configure(policies, self._now)
 
-    def set_pool(self, model: str, pool: str, spec: PoolSpec) -> None:
+    def set_pool(self, model: str, name: str, spec: PoolSpec) -> None:
         """Add an engine, or change it. With another block size its old blocks mean nothing."""
         scheduler = self._scheduler(model)
-        engine = scheduler.engines.by_name.get(pool)
+        engine = scheduler.engines.by_name.get(name)
         blocks = (spec.block_size, spec.prefix_caching)
         if engine and (engine.spec.block_size, engine.spec.prefix_caching) == blocks:
             engine.change_spec(spec)
         else:
-            self.remove_pool(pool)
-            engine = scheduler.engines.by_name[pool] = EngineState(pool, spec)
-            self._engines[pool] = (engine, scheduler)
+            self.remove_pool(name)
+            engine = scheduler.engines.by_name[name] = EngineState(name, spec)
+            self._engines[name] = (engine, scheduler)
         scheduler.engines_changed(self._now)
 
-    def remove_pool(self, pool: str) -> None:
-        if entry := self._engines.pop(pool, None):
-            del entry[1].engines.by_name[pool]
+    def remove_pool(self, name: str) -> None:
+        if entry := self._engines.pop(name, None):
+            del entry[1].engines.by_name[name]
             entry[1].engines_changed(self._now)
 
-    def set_available(self, pool: str, available: bool) -> None:
-        engine, scheduler = self._engines[pool]
+    def set_available(self, name: str, available: bool) -> None:
+        engine, scheduler = self._engines[name]
         engine.available = available
         scheduler.engines_changed(self._now)
 
-    def set_share(self, pool: str, fraction: float) -> None:
-        self._engines[pool][0].share = fraction
+    def set_share(self, name: str, fraction: float) -> None:
+        self._engines[name][0].share = fraction
 
-    def forget_cache(self, pool: str) -> None:
-        self._engines[pool][0].forget_cache()
+    def forget_cache(self, name: str) -> None:
+        self._engines[name][0].forget_cache()
 
-    def observe(self, pool: str, reading: Reading, now: float) -> None:
-        engine, scheduler = self._engines[pool]
+    def observe(self, name: str, reading: Reading, now: float) -> None:
+        engine, scheduler = self._engines[name]
         scheduler.observer.scraped(engine, engine.observe(reading, now), now)
 
-    def scrape_interval_seconds(self, pool: str) -> float:
+    def scrape_interval_seconds(self, name: str) -> float:
         """A scrape costs vLLM some milliseconds, so it is frequent only when it matters."""
-        engine, scheduler = self._engines[pool]
+        engine, scheduler = self._engines[name]
         is_busy = scheduler.waiting or engine.wants_readings
         return BUSY_SCRAPE_SECONDS if is_busy else CALM_SCRAPE_SECONDS
 
@@ -182,8 +182,8 @@ class Admission:
     def drain(self) -> None:
         self._draining = True
 
-    def is_gap_unreachable(self, pool: str) -> bool:
-        return self._engines[pool][0].compute.pace.is_unreachable
+    def is_gap_unreachable(self, name: str) -> bool:
+        return self._engines[name][0].compute.pace.is_unreachable
 
     def status(self, now: float) -> list[ModelStatus]:
         schedulers = self._schedulers.values()

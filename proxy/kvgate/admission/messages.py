@@ -193,7 +193,7 @@ Decision = Start | Slice | Refuse
 
 
 @dataclass(frozen=True, slots=True)
-class PoolStatus:
+class EngineStatus:
     name: str
     available: bool
     capacity_tokens: int | None
@@ -221,5 +221,5 @@ class ModelStatus:
     limit: Limit
     waiting_tokens: int  # prompt tokens in the queue
     predicted_wait_seconds: dict[Priority, float]
-    pools: list[PoolStatus]
+    engines: list[EngineStatus]
     tenants: list[TenantStatus]  # those with requests

@@ -173,7 +173,7 @@ class Scheduler:
                 priority: max((wait for rank, wait in waits if rank <= priority.rank), default=0.0)
                 for priority in Priority
             },
-            pools=[engine.status(now) for engine in self.engines.by_name.values()],
+            engines=[engine.status(now) for engine in self.engines.by_name.values()],
             tenants=[TenantStatus(name, len(q), q.num_running) for name, q in active.items()],
         )
 

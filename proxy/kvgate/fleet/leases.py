@@ -18,24 +18,24 @@ async def renew_leases(store: Store, fleet: Fleet, bookings: Bookings) -> None:
         for model in admission.status(monotonic()):
             wanted |= demands(model)
         shares = await store.lease_shares(wanted)
-        for pool in shares.keys() & fleet.pools.keys():
-            admission.set_share(pool, shares[pool])
+        for name in shares.keys() & fleet.pools.keys():
+            admission.set_share(name, shares[name])
         bookings.poll(monotonic())
         await asyncio.sleep(LEASE_SECONDS)
 
 
 def demands(model: ModelStatus) -> dict[str, float]:
-    """For each pool, what runs there and its part of the queue, as a fraction of its capacity."""
-    pools = [pool for pool in model.pools if pool.available]
-    total_tokens = sum(pool.capacity_tokens or 0 for pool in pools)
+    """For each engine, what runs there and its part of the queue, as a fraction of its capacity."""
+    engines = [engine for engine in model.engines if engine.available]
+    total_tokens = sum(engine.capacity_tokens or 0 for engine in engines)
     num_waiting = sum(tenant.num_waiting for tenant in model.tenants)
     fractions = {}
-    for pool in pools:
+    for engine in engines:
         by_tokens = by_sequences = 0.0
-        if pool.capacity_tokens:
+        if engine.capacity_tokens:
             queued = model.waiting_tokens / total_tokens
-            by_tokens = pool.reserved_tokens / pool.capacity_tokens + queued
-        if pool.max_num_seqs:
-            by_sequences = (pool.num_running + num_waiting / len(pools)) / pool.max_num_seqs
-        fractions[pool.name] = max(by_tokens, by_sequences)
+            by_tokens = engine.reserved_tokens / engine.capacity_tokens + queued
+        if engine.max_num_seqs:
+            by_sequences = (engine.num_running + num_waiting / len(engines)) / engine.max_num_seqs
+        fractions[engine.name] = max(by_tokens, by_sequences)
     return fractions

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from kvgate.admission import ModelStatus, PoolStatus, Reading
+from kvgate.admission import EngineStatus, ModelStatus, Reading
 from kvgate.admission.engine.interval import STALE_SECONDS
 from kvgate.fleet.booking import Bookings
 from kvgate.fleet.replicas import Fleet
@@ -23,7 +23,7 @@ def model_views(
     for model in models:
         base, counter = fleet.catalog.bases.get(model.name), fleet.counters.get(model.name)
         names = {n: t for n, t in fleet.catalog.targets.items() if t.model == model.name}
-        num_engines = sum(pool.available for pool in model.pools)
+        num_engines = sum(engine.available for engine in model.engines)
         num_replicas = sum(replica.up for replica in base.replicas) if base else 0
         report = reporters.report(model.name, now)
         ratios = {p: n / num_engines for p, n in report.demand_engines.items() if num_engines}
@@ -44,7 +44,7 @@ def model_views(
 
 
 def upstream_views(fleet: Fleet, models: list[ModelStatus], now: float) -> list[UpstreamView]:
-    pools = {pool.name: pool for model in models for pool in model.pools}
+    by_name = {engine.name: engine for model in models for engine in model.engines}
     return [
         UpstreamView(
             name=replica.name,
@@ -55,21 +55,21 @@ def upstream_views(fleet: Fleet, models: list[ModelStatus], now: float) -> list[
             capacity_source=facts.capacity(settings.kv_cache_tokens).source if facts else None,
             scrape_age_seconds=now - replica.scraped_at,
             engines=[
-                _engine_view(replica, engine, pools[engine.pool], now)
+                _engine_view(replica, engine, by_name[engine.pool], now)
                 for engine in replica.engines
-                if engine.pool in pools
+                if engine.pool in by_name
             ],
         )
         for replica, settings in fleet.replicas.items()
     ]
 
 
-def _engine_view(replica: Replica, engine: Engine, pool: PoolStatus, now: float) -> EngineView:
+def _engine_view(replica: Replica, engine: Engine, status: EngineStatus, now: float) -> EngineView:
     is_fresh = replica.up and now - replica.scraped_at <= STALE_SECONDS
     reading = engine.reading if engine.reading and is_fresh else Reading()
     return EngineView(
         rank=engine.rank,
-        pool=pool,
+        admission=status,
         vllm_running=reading.num_running,
         vllm_waiting=reading.num_waiting,
         vllm_preemptions=reading.preemptions_total,

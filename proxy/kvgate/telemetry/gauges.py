@@ -74,9 +74,9 @@ def _caches(status: Status) -> list[Metric]:
     for upstream in status.upstreams:
         for engine in upstream.engines:
             for family, tokens in (
-                (capacity, engine.pool.capacity_tokens),
-                (reserved, engine.pool.reserved_tokens),
-                (observed, engine.pool.observed_tokens),
+                (capacity, engine.admission.capacity_tokens),
+                (reserved, engine.admission.reserved_tokens),
+                (observed, engine.admission.observed_tokens),
             ):
                 if tokens is not None:
                     family.add_metric([upstream.name, str(engine.rank)], tokens)
@@ -91,10 +91,10 @@ def _pace(status: Status) -> list[Metric]:
     )
     for upstream in status.upstreams:
         for engine in upstream.engines:
-            values, pool = [upstream.name, str(engine.rank)], engine.pool
-            unreachable.add_metric(values, pool.token_gap_unreachable)
-            if pool.token_gap_seconds is not None:
-                target.add_metric(values, pool.token_gap_seconds)
+            values, admission = [upstream.name, str(engine.rank)], engine.admission
+            unreachable.add_metric(values, admission.token_gap_unreachable)
+            if admission.token_gap_seconds is not None:
+                target.add_metric(values, admission.token_gap_seconds)
     return [target, unreachable]
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import orjson
 
-from kvgate.admission.messages import ModelStatus, PoolStatus, Priority
+from kvgate.admission.messages import EngineStatus, ModelStatus, Priority
 from kvgate.reporting import Report
 from kvgate.tenancy import QuotaStatus
 
@@ -12,7 +12,7 @@ from kvgate.tenancy import QuotaStatus
 @dataclass(frozen=True)
 class EngineView:
     rank: int
-    pool: PoolStatus
+    admission: EngineStatus
     # vLLM's own figures. None once they are stale.
     vllm_running: int | None
     vllm_waiting: int | None

@@ -12,7 +12,7 @@ from kvgate.admission.engine.prefix_tree import Match
 from kvgate.admission.engine.run import Run
 from kvgate.admission.engine.seats import Seats
 from kvgate.admission.engine.sequence_cap import SequenceCap
-from kvgate.admission.messages import Limit, PoolSpec, PoolStatus, Reading, Slice, Start, Usage
+from kvgate.admission.messages import EngineStatus, Limit, PoolSpec, Reading, Slice, Start, Usage
 from kvgate.admission.ticket import Ticket
 
 PROGRESS_SECONDS = 0.1  # how old the answers' progress may be when a decision uses it
@@ -189,11 +189,11 @@ class EngineState:
         self._changed(now)
         return interval
 
-    def status(self, now: float) -> PoolStatus:
+    def status(self, now: float) -> EngineStatus:
         is_known = self.capacity and self.available and self.cache.correction.fresh(now)
         usage = self.reading.kv_usage if is_known else None
         pace = self.compute.pace
-        return PoolStatus(
+        return EngineStatus(
             name=self.name,
             available=self.available,
             capacity_tokens=self.spec.capacity_tokens,

@@ -56,6 +56,6 @@ class Limits:
 def _limit_of(model: ModelView, vllm_has_queue: bool) -> str | None:
     if model.admission.limit is not Limit.NOTHING:
         return model.admission.limit.value
-    pools = model.admission.pools
-    is_overrun = any(p.capacity_tokens and p.reserved_tokens > p.capacity_tokens for p in pools)
+    engines = model.admission.engines
+    is_overrun = any(e.capacity_tokens and e.reserved_tokens > e.capacity_tokens for e in engines)
     return INSIDE_VLLM if vllm_has_queue or is_overrun else None

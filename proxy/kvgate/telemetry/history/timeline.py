@@ -38,7 +38,7 @@ class _Step:
     limits: Counter[str] = field(default_factory=Counter)
     # The highest of each, so that a short peak outlives a long step. Absent if it was not known.
     levels: dict[str, float] = field(default_factory=dict)
-    reserved: dict[str, float] = field(default_factory=dict)  # by pool
+    reserved: dict[str, float] = field(default_factory=dict)  # by engine
     observed: dict[str, float] = field(default_factory=dict)
 
     def to_json(self) -> orjson.Fragment:
@@ -76,9 +76,9 @@ class Timeline:
         step.limits.update(limits)
         for name, level in levels_of(status).items():
             _raise(step.levels, name, level)
-        for pool in (pool for model in status.models for pool in model.admission.pools):
-            _raise(step.reserved, pool.name, pool.reserved_tokens if pool.available else None)
-            _raise(step.observed, pool.name, pool.observed_tokens)
+        for engine in (engine for model in status.models for engine in model.admission.engines):
+            _raise(step.reserved, engine.name, engine.reserved_tokens if engine.available else None)
+            _raise(step.observed, engine.name, engine.observed_tokens)
 
     def points(self, now: float) -> list[orjson.Fragment]:
         """Oldest first. The last is still under way."""

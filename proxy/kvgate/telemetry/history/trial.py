@@ -44,8 +44,8 @@ class Trial:
             counters["repeated_tokens", model.name] = model.report.repeated_tokens
             counters["found_tokens", model.name] = model.report.found_tokens
         for engine in (engine for upstream in status.upstreams for engine in upstream.engines):
-            counters["preemptions", engine.pool.name] = engine.vllm_preemptions
-            counters["late_first_tokens", engine.pool.name] = engine.vllm_late_first_tokens
+            counters["preemptions", engine.admission.name] = engine.vllm_preemptions
+            counters["late_first_tokens", engine.admission.name] = engine.vllm_late_first_tokens
         before, self._counters = self._counters, {}
         for key, total in counters.items():
             if total is not None:

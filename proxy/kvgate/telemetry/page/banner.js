@@ -19,7 +19,7 @@ function faultLines({ status }) {
     (upstream) =>
       upstream.state === "up" &&
       upstream.scrape_age_seconds > STALE_SECONDS &&
-      upstream.engines.some(({ pool }) => pool.capacity_tokens),
+      upstream.engines.some(({ admission }) => admission.capacity_tokens),
   );
   return [
     !status.ready && verdict("bad", "Not ready:", status.problem),
@@ -52,7 +52,7 @@ function limitLines({ status, limits, has_quota_waits }) {
     return waiting.length > 0 && [" Waiting: ", some(waiting, words), "."];
   };
   const lines = status.models.map(({ name, admission }) => {
-    const limit = admission.pools.some((pool) => pool.available) ? limits[name] : "no_replica";
+    const limit = admission.engines.some((engine) => engine.available) ? limits[name] : "no_replica";
     if (!limit || !status.ready) return null;
     const [, title, text] = LIMITS[limit];
     const model = status.models.length > 1 && [named(name), ": "];

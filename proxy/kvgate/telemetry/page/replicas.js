@@ -2,34 +2,34 @@
 
 const STATE_TONES = { up: "good", warming: "warn", asleep: "warn" };
 
-function engineFacts(upstream, { pool, vllm_running, vllm_waiting, vllm_preemptions }) {
+function engineFacts(upstream, { admission, vllm_running, vllm_waiting, vllm_preemptions }) {
   const age = upstream.scrape_age_seconds;
   return joined(
-    pool.capacity_tokens == null ? "Capacity unknown" : `Holds ${count(pool.capacity_tokens)} tokens`,
-    pool.foreign_tokens > 0 && pool.available && `${short(pool.foreign_tokens)} used by others`,
+    admission.capacity_tokens == null ? "Capacity unknown" : `Holds ${count(admission.capacity_tokens)} tokens`,
+    admission.foreign_tokens > 0 && admission.available && `${short(admission.foreign_tokens)} used by others`,
     vllm_running != null && `in vLLM: ${count(vllm_running)} running, ${count(vllm_waiting)} waiting`,
     vllm_preemptions != null && `${count(vllm_preemptions)} preempted`,
-    (age > STALE_SECONDS || !pool.available) && `no reading for ${duration(Math.max(1, age))}`,
-    pool.token_gap_seconds != null && `keeps tokens ${duration(pool.token_gap_seconds)} apart`,
-    pool.token_gap_unreachable && "cannot reach a tenant's max_token_gap_ms",
+    (age > STALE_SECONDS || !admission.available) && `no reading for ${duration(Math.max(1, age))}`,
+    admission.token_gap_seconds != null && `keeps tokens ${duration(admission.token_gap_seconds)} apart`,
+    admission.token_gap_unreachable && "cannot reach a tenant's max_token_gap_ms",
   );
 }
 
 function cacheView(view, upstream, engine) {
-  const { pool } = engine;
-  const unit = pool.capacity_tokens ?? 1;
-  const format = pool.capacity_tokens ? percent : short;
+  const { admission } = engine;
+  const unit = admission.capacity_tokens ?? 1;
+  const format = admission.capacity_tokens ? percent : short;
   const series = (key, colour, tokens) => [
     tokens == null ? key : `${format(tokens / unit)} ${key}`,
     colour,
-    (point) => (point[key][pool.name] == null ? null : point[key][pool.name] / unit),
+    (point) => (point[key][admission.name] == null ? null : point[key][admission.name] / unit),
   ];
   const lines = [
-    series("reserved", "blue", pool.available ? pool.reserved_tokens : null),
-    series("observed", "orange", pool.observed_tokens),
+    series("reserved", "blue", admission.available ? admission.reserved_tokens : null),
+    series("observed", "orange", admission.observed_tokens),
   ];
   return [
-    chart(view, "Reserved and observed KV cache", { lines, least: pool.capacity_tokens ? 1 : 1000, format }),
+    chart(view, "Reserved and observed KV cache", { lines, least: admission.capacity_tokens ? 1 : 1000, format }),
     el("div", { class: "note" }, legend(lines), el("small", {}, engineFacts(upstream, engine))),
   ];
 }
