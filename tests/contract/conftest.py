@@ -1,6 +1,8 @@
 """`kvgate serve` in front of the real vLLM at KVGATE_TEST_VLLM_URL.
 
 KVGATE_TEST_CHAT_TEMPLATE names the file that vLLM was given with --chat-template, if any.
+KVGATE_TEST_RIG, python or rust, says that it is the rig with that front end, its thinking model
+and both parsers.
 """
 
 import json
@@ -20,6 +22,16 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 START_SECONDS = 100
+LAG_SECONDS = 30
+
+
+def eventually(find):
+    """What `find` gives, once that is true. Logs and metrics lag a moment behind a reply."""
+    deadline = time.monotonic() + LAG_SECONDS
+    while not (found := find()):
+        assert time.monotonic() < deadline, "it did not show in time"
+        time.sleep(0.02)
+    return found
 
 
 @dataclass
@@ -27,15 +39,18 @@ class Server:
     url: str
     model: str = ""
     window: int = 0
+    is_rust: bool = False
 
-    def call(self, path, body=None):
-        """The status and the text of the reply."""
+    def open(self, path, body=None, headers=None):
         data = None if body is None else json.dumps({"model": self.model, **body}).encode()
-        request = urllib.request.Request(
-            self.url + path, data, {"Content-Type": "application/json"}
-        )
+        headers = {"Content-Type": "application/json", **(headers or {})}
+        request = urllib.request.Request(self.url + path, data, headers)
+        return urllib.request.urlopen(request, timeout=60)
+
+    def call(self, path, body=None, headers=None):
+        """The status and the text of the reply."""
         try:
-            with urllib.request.urlopen(request, timeout=60) as reply:
+            with self.open(path, body, headers) as reply:
                 return reply.status, reply.read().decode()
         except urllib.error.HTTPError as error:
             return error.code, error.read().decode()
@@ -53,10 +68,20 @@ class Server:
 @dataclass
 class Gate(Server):
     admin: Server | None = None
+    request_log: Path | None = None
 
     def __post_init__(self):
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="any", max_retries=0)
         self.anthropic = anthropic.Anthropic(base_url=self.url, api_key="any", max_retries=0)
+
+    def logged(self, request_id):
+        """The request's line in the request log."""
+
+        def find():
+            whole_lines = self.request_log.read_text().split("\n")[:-1]
+            return [line for line in whole_lines if request_id in line]
+
+        return json.loads(eventually(find)[0])
 
 
 @pytest.fixture(scope="session")
@@ -66,7 +91,15 @@ def vllm():
         pytest.skip("KVGATE_TEST_VLLM_URL does not name a vLLM server")
     url = url.rstrip("/").removesuffix("/v1")
     card = json.loads(Server(url).call("/v1/models")[1])["data"][0]
-    return Server(url, card["id"], card["max_model_len"])
+    is_rust = "rust_frontend_version" in Server(url).call("/version")[1]
+    assert os.environ.get("KVGATE_TEST_RIG") in (None, "rust" if is_rust else "python")
+    return Server(url, card["id"], card["max_model_len"], is_rust)
+
+
+@pytest.fixture(scope="session")
+def scripted(vllm):
+    if not os.environ.get("KVGATE_TEST_RIG"):
+        pytest.skip("only the rig can be told what to answer")
 
 
 @pytest.fixture(scope="session")
@@ -88,19 +121,24 @@ def own_gate(vllm, tmp_path_factory):
     yield from run_gate(vllm, tmp_path_factory.mktemp("gate"))
 
 
-def run_gate(vllm, folder):
-    port, admin_port = free_ports(2)
-    command = [sys.executable, "-c", "from kvgate.cli import main; main()", "serve"]
-    command += ["--upstream", vllm.url, "--port", str(port), "--admin-port", str(admin_port)]
+def kvgate_command(name, vllm, folder, **settings):
+    """The arguments and the environment that point a command at this vLLM."""
     if template := os.environ.get("KVGATE_TEST_CHAT_TEMPLATE"):
-        settings = {"models": {vllm.model: {"chat_template": str(Path(template).resolve())}}}
-        (folder / "kvgate.yaml").write_text(json.dumps(settings))
-        command += ["--config", str(folder / "kvgate.yaml")]
+        settings["models"] = {vllm.model: {"chat_template": str(Path(template).resolve())}}
+    (folder / "kvgate.yaml").write_text(json.dumps({"upstreams": [vllm.url], **settings}))
+    command = [sys.executable, "-c", "from kvgate.cli import main; main()", name]
     environment = {k: v for k, v in os.environ.items() if not k.startswith("KVGATE_")}
+    return [*command, "--config", str(folder / "kvgate.yaml")], environment
 
-    log = folder / "kvgate.log"
-    with log.open("w") as output:
-        process = subprocess.Popen(command, stdout=output, stderr=output, env=environment)
+
+def run_gate(vllm, folder, **settings):
+    port, admin_port = free_ports(2)
+    command, environment = kvgate_command("serve", vllm, folder, **settings)
+    command += ["--port", str(port), "--admin-port", str(admin_port)]
+
+    log, request_log = folder / "kvgate.log", folder / "requests.jsonl"
+    with log.open("w") as errors, request_log.open("w") as output:
+        process = subprocess.Popen(command, stdout=output, stderr=errors, env=environment)
     try:
         admin = Server(f"http://127.0.0.1:{admin_port}")
         deadline = time.monotonic() + START_SECONDS
@@ -108,7 +146,8 @@ def run_gate(vllm, folder):
             assert process.poll() is None, log.read_text()
             assert time.monotonic() < deadline, log.read_text()
             time.sleep(0.1)
-        yield Gate(f"http://127.0.0.1:{port}", vllm.model, vllm.window, admin)
+        url = f"http://127.0.0.1:{port}"
+        yield Gate(url, vllm.model, vllm.window, vllm.is_rust, admin, request_log)
     finally:
         process.kill()
         process.wait()
@@ -123,7 +162,8 @@ def free_ports(count):
 
 
 def is_ready(admin):
+    """A slow hub lets kvgate serve before its tokenizer has loaded, and the tests need it."""
     try:
-        return admin.call("/ready")[0] == 200
+        return admin.call("/ready")[0] == 200 and "still loading" not in admin.call("/status")[1]
     except OSError:
         return False

@@ -12,6 +12,12 @@ HELLO = [{"role": "user", "content": "Hello"}]
 CHAT = "/v1/chat/completions"
 
 
+def outcome(server, fields):
+    status, text = server.call(CHAT, {"messages": HELLO, **fields})
+    usage = json.loads(text).get("usage") or {}
+    return status, usage.get("prompt_tokens"), usage.get("completion_tokens")
+
+
 def test_a_stream_has_no_usage_chunk_unless_asked_and_is_still_charged(gate):
     def charged():
         return gate.admin.metric("kvgate_tokens_total", kind="output")
@@ -53,9 +59,7 @@ def test_an_overflow_gives_the_true_count_in_anthropics_words(gate):
 @pytest.mark.parametrize(
     "fields",
     [
-        {"max_tokens": "3", "n": 2.0, "ignore_eos": "yes"},
-        {"max_tokens": 9, "max_completion_tokens": "3.0", "ignore_eos": 1, "stream": "off"},
-        {"max_tokens": True, "unknown": {"kept": 10**30}},
+        {"max_tokens": 1, "unknown": {"kept": 10**30}},
         {"max_tokens": 1.5},
         {"max_tokens": 0},
         {"max_tokens": 2, "min_tokens": 3},
@@ -69,12 +73,29 @@ def test_an_overflow_gives_the_true_count_in_anthropics_words(gate):
     ids=json.dumps,
 )
 def test_a_doubtful_request_ends_as_it_does_without_the_proxy(gate, vllm, fields):
-    def outcome(server):
-        status, text = server.call(CHAT, {"messages": HELLO, **fields})
-        usage = json.loads(text).get("usage") or {}
-        return status, usage.get("prompt_tokens"), usage.get("completion_tokens")
+    assert outcome(gate, fields) == outcome(vllm, fields)
 
-    assert outcome(gate) == outcome(vllm)
+
+@pytest.mark.parametrize(
+    ("loose", "strict"),
+    [
+        (
+            {"max_tokens": "3", "n": 2.0, "ignore_eos": "yes"},
+            {"max_tokens": 3, "n": 2, "ignore_eos": True},
+        ),
+        (
+            {"max_tokens": 9, "max_completion_tokens": "3.0", "ignore_eos": 1, "stream": "off"},
+            {"max_tokens": 3, "ignore_eos": True},
+        ),
+        ({"max_tokens": True}, {"max_tokens": 1}),
+    ],
+    ids=["strings", "two limits", "a switch for a number"],
+)
+def test_loose_values_mean_what_the_python_front_end_takes_them_for(gate, vllm, loose, strict):
+    served = outcome(vllm, strict)
+    assert served[0] == 200
+    assert outcome(gate, loose) == served
+    assert outcome(vllm, loose) == ((400, None, None) if vllm.is_rust else served)
 
 
 def test_text_survives_tokenize_and_detokenize(gate):

@@ -9,6 +9,7 @@ import pytest
 from kvgate.api import Api, StreamReader, parse_request, slice_body, with_limited_cached
 from kvgate.api.policy import FieldPolicy
 from kvgate.upstream import parse_metrics
+from tests.contract.conftest import eventually
 
 CACHE_FIELDS = ("prompt_tokens_details", "input_tokens_details", "input_tokens")
 CACHE_FIELDS += ("cache_read_input_tokens", "cache_creation_input_tokens")
@@ -39,7 +40,7 @@ def test_after_slices_the_usage_is_that_of_a_prompt_sent_whole(vllm, api, stream
     ids = array("I", json.loads(vllm.call("/tokenize", {"messages": messages})[1])["tokens"])
     for end, hit in (129, 0), (257, 128):
         fields = {"model": vllm.model, "priority": 1, "request_id": uuid.uuid4().hex}
-        piece = slice_body(memoryview(ids[:end].tobytes()), cache_salt=None, **fields)
+        piece = slice_body(memoryview(ids[:end].tobytes()), cache_salt=body["cache_salt"], **fields)
         usage = json.loads(vllm.call(Api.COMPLETIONS, json.loads(piece))[1])["usage"]
         assert (usage["prompt_tokens"], usage["prompt_tokens_details"]["cached_tokens"]) == (
             end,
@@ -58,6 +59,7 @@ def test_vllm_reports_the_gaps_that_pace_is_learned_from(vllm):
 
     before = reading()
     vllm.call(Api.COMPLETIONS, {"prompt": "Hello", "max_tokens": 9, "ignore_eos": True})
+    eventually(lambda: reading().generation_tokens_total >= before.generation_tokens_total + 9)
     after = reading()
     assert after.generation_tokens_total - before.generation_tokens_total == 9
     assert after.first_tokens_total - before.first_tokens_total == 1

@@ -19,12 +19,20 @@ SNIPPETS = [
     "bell\x07 and \x04 end of transmission",
     "word " * 150,
 ]
+BIG_NUMBER = 10**25
 SCHEMAS = [
     {"type": "object", "properties": {"zeta": {"type": "string"}, "alpha": {"type": "number"}}},
     {"properties": {"città": {"enum": ["Roma", "東京"], "description": "<where>"}}},
-    {"type": "object", "properties": {"n": {"minimum": 1e-7, "maximum": 10**25, "default": 1.0}}},
+    {
+        "type": "object",
+        "properties": {"n": {"minimum": 1e-7, "maximum": BIG_NUMBER, "default": 1.0}},
+    },
 ]
-ARGUMENTS = [{}, {"zeta": "é <x>", "alpha": 1.5}, {"nested": {"b": [1, None, True], "a": 10**25}}]
+ARGUMENTS = [
+    {},
+    {"zeta": "é <x>", "alpha": 1.5},
+    {"nested": {"b": [1, None, True], "a": BIG_NUMBER}},
+]
 BILLING_LINE = "x-anthropic-billing-header: cc_version=2; cch=1f3a"
 
 

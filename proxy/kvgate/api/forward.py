@@ -20,6 +20,7 @@ def upstream_body(
     priority: int | None,
     request_id: str,
     cache_salt: str | None,
+    vllm_adds_prefix: bool = False,
 ) -> list[Piece]:
     api = demand.api
     body = Body({**demand.body, "model": model})
@@ -28,8 +29,9 @@ def upstream_body(
     if not api.uses_engine:
         return body.pieces()
 
-    # The Responses API shows this id to the client as it is.
-    body["request_id"] = f"resp_{request_id}" if api is Api.RESPONSES else request_id
+    # The Python front end's Responses API shows this id to the client as it is.
+    needs_prefix = api is Api.RESPONSES and not vllm_adds_prefix
+    body["request_id"] = f"resp_{request_id}" if needs_prefix else request_id
     if priority is not None:
         body["priority"] = priority
     if cache_salt is not None:

@@ -11,7 +11,7 @@ from kvgate.outcome import Outcome, Refusal
 from kvgate.settings import ContextOverflow, Tenant
 from kvgate.telemetry import Metrics
 from kvgate.tenancy import Size
-from kvgate.upstream import Replica
+from kvgate.upstream import FrontEnd, Replica
 from kvgate.upstream.discovery import MESSAGES_SALT_SINCE, REPEATED_IDS_SINCE
 
 # Admission's work grows with the number of prompts, so a longer list is booked as this many.
@@ -68,6 +68,7 @@ class Job:
             priority=self._priority(replica),
             request_id=request_id,
             cache_salt=self.cache_salt,
+            vllm_adds_prefix=_is_rust(replica),
         )
 
     def headers_for(self, replica: Replica, exchange: Exchange) -> dict[str, str]:
@@ -172,6 +173,10 @@ def _check_salt_is_obeyed(target: Target) -> None:
             "/v1/messages. Use /v1/chat/completions, or ask the operator to upgrade vLLM.",
             param="cache_salt",
         )
+
+
+def _is_rust(replica: Replica) -> bool:
+    return replica.facts is not None and replica.facts.listing.front_end is FrontEnd.RUST
 
 
 def _is_older(replica: Replica, release: tuple[int, ...]) -> bool:
