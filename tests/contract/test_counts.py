@@ -70,7 +70,7 @@ def test_the_local_count_equals_usage(gate, vllm, parses_tools, make, send, num_
     calls_before = num_tokenize_calls(vllm)
     assert calls_before > 0, "the start-up comparison should show in vLLM's metrics"
 
-    num_asked = 0
+    num_asked = num_inexact = 0
     for _ in range(num_requests):
         request = make(traffic)
         if vllm.is_rust and send is response_usage:
@@ -78,11 +78,13 @@ def test_the_local_count_equals_usage(gate, vllm, parses_tools, make, send, num_
         headers, prompt_tokens = send(gate, request, stream)
         # docs/operations.md lists what is left to the Rust front end, and what is inexact there.
         is_inexact = vllm.is_rust and has_inline_system(send, request)
+        num_inexact += is_inexact
         num_asked += is_inexact or (vllm.is_rust and str(BIG_NUMBER) in json.dumps(request))
         error = int(headers["x-kvgate-prompt-tokens"]) - prompt_tokens
         assert abs(error) <= (16 if is_inexact else 0), request
 
-    assert num_tokenize_calls(vllm) - calls_before == num_asked, "a count fell back to /tokenize"
+    # A late system turn takes a second call if the template rejects it.
+    assert num_asked <= num_tokenize_calls(vllm) - calls_before <= num_asked + num_inexact
     assert gate.admin.metric("kvgate_count_mismatches_total") == 0
     assert "local tokenizer" in gate.admin.call("/status")[1]
 

@@ -80,3 +80,18 @@ def test_the_tokenizers_file_is_taken_as_it_is(folder, tmp_path):
 
     assert ids(FrontEnd.RUST) == raw.encode("HELLO", add_special_tokens=False).ids
     assert ids(FrontEnd.RUST) != ids(FrontEnd.PYTHON)
+
+
+def test_where_two_messages_of_parts_meet_their_texts_become_one(render):
+    def says(role, *texts):
+        return {"role": role, "content": [{"type": "text", "text": text} for text in texts]}
+
+    messages = [says("system", "a", "b"), says("developer", "c", "d")]
+    assert render(AS_PARTS, messages=messages) == [says("system", "a", "b\n\nc", "d")]
+
+
+async def test_tokenize_is_asked_again_with_the_system_text_first(start, remote):
+    counter, system = await start(tokenizer=None), {"role": "system", "content": "Late."}
+    counted = await counter.count(demand_of(Api.MESSAGES, messages=[*HELLO, system]))
+    assert counted.num_tokens == len(remote.ids({"messages": [system, *HELLO]}))
+    assert not counted.exact

@@ -3,10 +3,11 @@
 import asyncio
 from array import array
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kvgate.api import Chat, Json, Trait
 from kvgate.api.fields import as_object
+from kvgate.counting.conversation import merge_system
 from kvgate.outcome import Outcome, Refusal
 
 RemoteTokenize = Callable[[Json], Awaitable[list[int]]]
@@ -22,6 +23,17 @@ class RemoteTokenizer:
 
     async def encode(self, prompt: Chat | str, add_special_tokens: bool) -> bytes:
         """Raises a Refusal if vLLM gives no tokens, for whatever reason."""
+        try:
+            return await self._ask(prompt, add_special_tokens)
+        except Refusal as refusal:
+            is_rejected = refusal.outcome.status() == 400
+            if not (is_rejected and isinstance(prompt, Chat) and prompt.may_merge_system):
+                raise
+        # For a template that wants system text first, the Messages API moves it and /tokenize not.
+        merged = replace(prompt, messages=merge_system(prompt.messages, ""))
+        return await self._ask(merged, add_special_tokens)
+
+    async def _ask(self, prompt: Chat | str, add_special_tokens: bool) -> bytes:
         body: Json = {"model": self.model, "add_special_tokens": add_special_tokens}
         if isinstance(prompt, Chat):
             messages = prompt.messages

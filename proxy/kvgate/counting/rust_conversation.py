@@ -82,10 +82,14 @@ def _joined(role: str, messages: list[Json]) -> Json:
     contents = [message["content"] for message in messages if not _is_empty(message)]
     if all(isinstance(content, str) for content in contents):
         return {"role": role, "content": _SEPARATOR.join(contents)}
-    parts = []
+    parts: list[Any] = []
     for content in contents:
-        parts += [_SEPARATOR, *([content] if isinstance(content, str) else content)]
-    return {"role": role, "content": parts[1:]}
+        given = [content] if isinstance(content, str) else content
+        first, *others = (_text_part(part) if isinstance(part, str) else part for part in given)
+        if parts and _has_text(parts[-1]) and _has_text(first):  # the two that meet become one
+            first = _text_part(parts.pop()["text"] + _SEPARATOR + first["text"])
+        parts += [first, *others]
+    return {"role": role, "content": parts}
 
 
 def _is_empty(message: Json) -> bool:
