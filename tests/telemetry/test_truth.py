@@ -119,6 +119,22 @@ async def test_shadow_mode_under_overload_is_not_green_and_ends_in_a_conclusion(
     assert "good" not in await tones(tab)
 
 
+async def test_a_trial_counts_failures_as_harm_from_the_third(tab, start_vllm, start_gate):
+    vllm = await start_vllm()
+    gate = await start_gate(vllm, mode="shadow")
+    await tab.go(gate.admin_url)
+    await tab.shows("#trial", "Too early to say.")
+    for _ in range(50):
+        await gate.chat(stream=True)
+    vllm.behaviour = do.status(500)
+    await gate.chat()
+    await tab.shows("#trial", "Failed in vLLM\n1 (2%)")
+    await tab.shows("#trial", "vLLM has coped by itself.")
+    for _ in range(2):
+        await gate.chat()
+    await tab.shows("#trial", "Enforcing is worth trying. Without it, 6% of requests were")
+
+
 async def test_requests_that_wait_for_quota_are_waiting(tab, start_vllm, start_gate):
     tenants = keyed(idle={}, batch={"priority": "batch", "requests_per_minute": 5})
     gate = await start_gate(await start_vllm(), tenants=tenants)
