@@ -6,11 +6,13 @@ from kvgate.outcome import Refusal
 from kvgate.tenancy import Size
 
 
-def reserve(quotas, tenant, prompt=0, output=0, *, wait=0, sequences=1, forced=False):
+def reserve(quotas, tenant, prompt=0, output=0, *, wait=0, sequences=1, forced=False, member=""):
     """Starts a reservation, and gives its task."""
     tokens = Size(prompt, output, 0, prompt, output if forced else min(output, 1))
     return asyncio.ensure_future(
-        quotas.reserve(tenant, tokens, num_sequences=sequences, max_wait_seconds=wait)
+        quotas.reserve(
+            tenant, tokens, num_sequences=sequences, max_wait_seconds=wait, member=member
+        )
     )
 
 

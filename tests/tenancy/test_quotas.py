@@ -12,7 +12,7 @@ import pytest
 
 from kvgate.admission.messages import Priority, Usage
 from kvgate.outcome import Outcome, Refusal
-from kvgate.settings import Tenant
+from kvgate.settings import Member, Tenant
 from kvgate.tenancy import Quotas, QuotaStatus, refusals
 from kvgate.tenancy.account import Shortage
 from tests.tenancy.helpers import granted, refused, remaining, reserve
@@ -172,6 +172,26 @@ async def test_a_batch_tenant_waits_for_quota_in_order_of_arrival(quotas):
     assert now() == pytest.approx(50)
     await small
     assert now() == pytest.approx(51)
+
+
+@in_virtual_time
+async def test_what_takes_no_tokens_does_not_wait_behind_what_lacks_them(quotas):
+    await reserve(quotas, BATCH, 1200)
+    large = reserve(quotas, BATCH, 1000, wait=540)
+    await reserve(quotas, BATCH, 0, sequences=0, wait=540)
+    assert now() == 0
+    await large
+
+
+@in_virtual_time
+async def test_members_share_a_quota_by_tokens_and_weight(quotas):
+    heavy = replace(BATCH, member=Member("batch", "heavy", weight=3))
+    (await reserve(quotas, BATCH, 1200)).settle(Usage(1200, 0))
+    large = [reserve(quotas, BATCH, 100, wait=9999, member="large") for _ in range(60)]
+    small = [reserve(quotas, heavy, 20, wait=9999, member="heavy") for _ in range(400)]
+    await asyncio.sleep(400)
+    assert 100 * sum(task.done() for task in large) == pytest.approx(2000, abs=200)
+    assert len(await granted(large + small)) == 460
 
 
 @in_virtual_time

@@ -182,6 +182,29 @@ async def test_a_request_waits_for_what_running_ones_have_reserved(start):
     await patient
 
 
+async def test_a_member_that_waits_at_its_cap_holds_none_of_its_tenants_budget(start):
+    member = Member("team", "ci", max_concurrent=1)
+    proxy = await start(replace(DAILY, members={"ci": member}))
+    on_own_key = replace(proxy.tenant, member=member)
+    await reserve(proxy.quotas, on_own_key, 200)
+    waiting = [reserve(proxy.quotas, on_own_key, 200, wait=20) for _ in range(4)]
+    await until(lambda: proxy.quotas._lines[member.account].num_requests == 4)
+    await reserve(proxy.quotas, proxy.tenant, 700)
+    for task in waiting:
+        task.cancel()
+
+
+async def test_colleagues_on_their_own_keys_do_not_starve_a_large_request_of_budget(start):
+    member = Member("team", "ci")
+    proxy = await start(replace(DAILY, members={"ci": member}))
+    running = await reserve(proxy.quotas, proxy.tenant, 500)
+    large = reserve(proxy.quotas, proxy.tenant, 900, wait=20)
+    await asyncio.sleep(0)
+    await refused(reserve(proxy.quotas, replace(proxy.tenant, member=member), 100))
+    running.settle(Usage(0, 0))
+    await large
+
+
 async def test_a_budget_is_not_held_by_a_request_that_its_quota_refused(start):
     proxy = await start(replace(DAILY, requests_per_minute=1))
     await proxy.spend(1)

@@ -225,7 +225,8 @@ class FairTree(Generic[T]):
                 continue
             if share not in parent.waiting:
                 share.settled += max(0.0, parent.level - share.service)
-                share.mark = max(share.mark, self._total + self._root.typical / (share.floor or 1))
+                typical = self._root.typical or 1  # or every floor would be owed the first turn
+                share.mark = max(share.mark, self._total + typical / (share.floor or 1))
             parent.waiting.put(share, share.rank if parent is self._root else share.service)
             if share.floor:
                 self._floors.put(share, share.mark)

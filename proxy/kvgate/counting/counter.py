@@ -171,7 +171,7 @@ class Counter:
         if local is not None:
             return self._result(demand, local, exact=False, local=local)
         # A count that has come this far is not refused for the time that vLLM took.
-        return await lane.run(lambda: self._estimated(demand), Caller(caller.tenant, caller.rank))
+        return await lane.run(lambda: self._estimated(demand), Caller(caller.place))
 
     def verify(self, demand: Demand, counted: Counted, usage_prompt_tokens: int) -> bool:
         """Learn from vLLM's own count. False if it shows that an exact count of ours was wrong."""

@@ -110,7 +110,7 @@ async def _count_text(
     demand.traits = frozenset({Trait.TEXT})
     try:
         with suppress(Refusal):
-            counted = await counter.count(demand, Caller(exchange.caller.tenant))
+            counted = await counter.count(demand, Caller(exchange.caller.place))
             output_tokens = output.tokens_given(counted.num_tokens)
     finally:
         _settle(exchange, _shown(exchange, output, used, output_tokens), settle)

@@ -31,9 +31,7 @@ class Cpu:
         self._num_entered = 0  # in this turn
 
     async def enter(self, caller: Caller) -> None:
-        if (
-            waited := self._turns.longest_wait_seconds(caller, monotonic())
-        ) > _MIN_STANDING_SECONDS:
+        if (waited := self._turns.standing_seconds(caller)) > _MIN_STANDING_SECONDS:
             self._shed(caller, waited)
         await self._turns.take(caller)
         try:

@@ -10,6 +10,7 @@ from aiohttp import HttpVersion11, web
 from aiohttp.http import HttpProcessingError
 from xxhash import xxh3_64_intdigest
 
+from kvgate.admission.fair_tree import Place
 from kvgate.gateway.exchange import Awaiting, ClientGone, Exchange
 from kvgate.outcome import Outcome, Refusal
 from kvgate.settings import Tenant
@@ -112,8 +113,9 @@ def _plain_id(text: str | None) -> str | None:
 def caller_of(exchange: Exchange, tenant: Tenant, *, obeys_client: bool) -> Caller:
     asked = _client_wait_seconds(exchange.http.headers) if obeys_client else None
     seconds = tenant.max_wait_seconds if asked is None else min(asked, tenant.max_wait_seconds)
-    arrived_at = exchange.arrived_at
-    return Caller(tenant.name, tenant.priority.rank, arrived_at, arrived_at + seconds)
+    rank, member = tenant.priority.rank, exchange.record.member or ""
+    place = Place(rank, tenant.name, tenant.weight, tenant.min_share, member, tenant.member_weight)
+    return Caller(place, exchange.arrived_at, exchange.arrived_at + seconds)
 
 
 def _client_wait_seconds(headers: Mapping[str, str]) -> float | None:

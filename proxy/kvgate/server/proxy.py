@@ -215,6 +215,8 @@ class Proxy:
         num_connections = connections_allowed(settings.max_connections)
         self.memory.max_requests = self._port.max_connections = num_connections
         self.memory.max_bytes = settings.max_memory_bytes
+        self.memory.ranks = {tenant.priority.rank for tenant in config.tenants.values()}
+        self.memory.wake()
         return config
 
     async def _until_idle(self, seconds: float, hurry: asyncio.Event) -> None:

@@ -155,7 +155,7 @@ class Limits(Section):
     """The largest request body."""
 
     max_memory_bytes: Bytes | None = None
-    """The memory that all requests' bodies and token ids may hold, of which one tenant gets half.
+    """The memory that all requests' bodies and token ids may hold, of which one caller gets half.
     256 MiB, or more if `max_body_bytes` needs it."""
 
     max_connections: Count | None = None

@@ -26,6 +26,10 @@ class Claim:
     waits_for_quota: bool
     passes_queue: bool = False  # so admission does not know of it
 
+    def takes(self, kind: Shortage) -> bool:
+        amounts = {Shortage.TOKENS: self.tokens, Shortage.SEQUENCES: self.num_sequences}
+        return amounts.get(kind, 1) > 0
+
 
 @dataclass(slots=True)
 class Bucket:

@@ -10,10 +10,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
 
+from kvgate.admission.fair_tree import Place
 from kvgate.settings import Holder, Member, Tenant
 from kvgate.tenancy import refusals
 from kvgate.tenancy.usage.meter import Meter
 from kvgate.tenancy.usage.totals import Period, Total
+from kvgate.turns import Caller, Turns
 
 # Between two words with the store, a proxy admits this share of a budget without asking the others.
 _UNASKED_SHARE = 0.0025
@@ -30,6 +32,16 @@ class BudgetStatus:
 
 
 @dataclass(frozen=True, slots=True)
+class Hold:
+    """What a request sets aside of its member's budgets, or of its tenant's."""
+
+    tenant: Tenant
+    holder: Holder
+    least_tokens: int
+    tokens: int
+
+
+@dataclass(frozen=True, slots=True)
 class _Budget:
     holder: Holder
     period: Period
@@ -41,7 +53,8 @@ class Budgets:
     def __init__(self, meter: Meter) -> None:
         self.tenants: list[Tenant] = []  # those with a budget
         self._meter = meter
-        self._lines: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        # By account. One request at a time is at the head, so small ones cannot starve a large one.
+        self._heads: defaultdict[str, Turns] = defaultdict(lambda: Turns(1))
 
     def configure(self, tenants: Iterable[Tenant]) -> None:
         self.tenants = list(filter(has_budget, tenants))
@@ -51,21 +64,19 @@ class Budgets:
     def applies_to(self, tenant: Tenant) -> bool:
         return any(holder.tokens_per_day or holder.tokens_per_month for holder in tenant.holders)
 
-    async def try_take(self, tenant: Tenant, least_tokens: int, tokens: int) -> bool:
-        """Holds `tokens`. False if it must wait, and a `Refusal` if `least_tokens` cannot fit."""
-        self.check(tenant, least_tokens)
-        is_first = not self._lines[tenant.holders[0].account].locked()
-        return is_first and await self._try_take(tenant, least_tokens, tokens)
+    async def try_take(self, hold: Hold) -> bool:
+        """False if it must wait, and a `Refusal` if its `least_tokens` cannot fit."""
+        self.check(hold.tenant, hold.least_tokens)
+        return self._heads[hold.holder.account].is_free and await self._try_take(hold)
 
-    async def wait_to_take(
-        self, tenant: Tenant, least_tokens: int, tokens: int, seconds: float
-    ) -> None:
+    async def wait_to_take(self, hold: Hold, place: Place, seconds: float) -> None:
         try:
-            async with asyncio.timeout(seconds), self._lines[tenant.holders[0].account]:
-                while not await self._try_take(tenant, least_tokens, tokens):
-                    await asyncio.sleep(_POLL_SECONDS)
-                    if self._meter.is_shared:
-                        await self._meter.catch_up([b.total for b in self._budgets(tenant.holders)])
+            async with asyncio.timeout(seconds):
+                with await self._heads[hold.holder.account].take(Caller(place), hold.tokens):
+                    while not await self._try_take(hold):
+                        await asyncio.sleep(_POLL_SECONDS)
+                        if self._meter.is_shared:
+                            await self._catch_up(hold)
         except TimeoutError:
             raise refusals.budget_in_use() from None
 
@@ -81,8 +92,8 @@ class Budgets:
                 now=self._meter.clock(),
             )
 
-    def release(self, tenant: Tenant, tokens: int) -> None:
-        self._hold(tenant, -tokens)
+    def release(self, hold: Hold) -> None:
+        self._meter.hold(hold.holder.account, -hold.tokens, is_new=False)
 
     def status(self, tenant: Tenant) -> list[BudgetStatus]:
         return [
@@ -96,39 +107,37 @@ class Budgets:
             for budget in self._budgets(_all_holders(tenant))
         ]
 
-    async def _try_take(self, tenant: Tenant, least_tokens: int, tokens: int) -> bool:
-        if not self._fits(tenant, least_tokens, tokens):
+    async def _try_take(self, hold: Hold) -> bool:
+        if not self._fits(hold):
             return False
-        self._hold(tenant, tokens)
-        budgets = self._budgets(tenant.holders)
-        if not any(map(self._needs_asking, budgets)):
+        self._meter.hold(hold.holder.account, hold.tokens, is_new=True)
+        if not any(map(self._needs_asking, self._budgets((hold.holder,)))):
             return True
         # The hold is made known first, so that of two proxies that race, the later one sees both.
         try:
-            await self._meter.catch_up([budget.total for budget in budgets])
+            await self._catch_up(hold)
         finally:
-            self._hold(tenant, -tokens)
-        if fits := self._fits(tenant, least_tokens, tokens):
-            self._hold(tenant, tokens, is_new=False)
+            self.release(hold)
+        if fits := self._fits(hold):
+            self._meter.hold(hold.holder.account, hold.tokens, is_new=False)
         return fits
+
+    async def _catch_up(self, hold: Hold) -> None:
+        await self._meter.catch_up([each.total for each in self._budgets(hold.tenant.holders)])
 
     def _needs_asking(self, budget: _Budget) -> bool:
         meter, unasked_tokens = self._meter, _UNASKED_SHARE * budget.limit_tokens
         is_much = meter.is_shared and meter.newly_held[budget.holder.account] > unasked_tokens
         return is_much or not meter.knows(budget.total)
 
-    def _fits(self, tenant: Tenant, least_tokens: int, tokens: int) -> bool:
-        self.check(tenant, least_tokens)
-        for budget in self._budgets(tenant.holders):
-            held_tokens = self._meter.held_tokens(budget.holder.account)
-            # With nothing else running, a forecast is no reason to wait.
-            if held_tokens and held_tokens + tokens > self._left_tokens(budget, tenant):
-                return False
-        return True
-
-    def _hold(self, tenant: Tenant, tokens: int, *, is_new: bool = True) -> None:
-        for holder in tenant.holders:
-            self._meter.hold(holder.account, tokens, is_new=is_new)
+    def _fits(self, hold: Hold) -> bool:
+        self.check(hold.tenant, hold.least_tokens)
+        held_tokens = self._meter.held_tokens(hold.holder.account)
+        # With nothing else running, a forecast is no reason to wait.
+        return not held_tokens or all(
+            held_tokens + hold.tokens <= self._left_tokens(budget, hold.tenant)
+            for budget in self._budgets((hold.holder,))
+        )
 
     def _left_tokens(self, budget: _Budget, tenant: Tenant) -> int:
         tokens, cached_tokens = self._meter.spent(budget.total)

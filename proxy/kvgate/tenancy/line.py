@@ -2,49 +2,72 @@
 
 import asyncio
 import contextlib
-from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 
-from kvgate.tenancy.account import Account, Shortage
+from kvgate.admission.fair_tree import Place
+from kvgate.tenancy.account import Account, Claim, Shortage
 from kvgate.turns import Turns
 
 
-class Line:
+@dataclass(slots=True)
+class _Backlog:
+    """What one member has waiting, or all of them."""
+
+    weight: float = 0.0
+    num_requests: int = 0
+    least_tokens: int = 0
+
+
+class QuotaLine:
     """One request at a time is at the head, so small ones cannot starve a large one.
 
-    Members take turns there, and each member's requests go in order of arrival.
+    Members share the head by weight, and each member's requests go in order of arrival.
     """
 
     def __init__(self, account: Account) -> None:
         self.account = account
-        self.head = Turns(1, "")
+        self.head = Turns(1)
         self.changed = asyncio.Event()
         self.shortage = Shortage.TOKENS  # what the head last lacked
-        self.num_requests = 0
-        self._least_tokens = 0
-        self._num_by_member: Counter[str] = Counter()
+        self._all = _Backlog()
+        self._of_member: dict[str, _Backlog] = {}
+
+    @property
+    def num_requests(self) -> int:
+        return self._all.num_requests
+
+    def holds_up(self, claim: Claim) -> bool:
+        """A request that takes none of what the head lacks, such as a count, need not wait."""
+        return self._all.num_requests > 0 and claim.takes(self.shortage)
 
     @contextlib.contextmanager
-    def joined(self, member: str, least_tokens: int) -> Iterator[None]:
-        self.num_requests += 1
-        self._least_tokens += least_tokens
-        self._num_by_member[member] += 1
+    def joined(self, place: Place, least_tokens: int) -> Iterator[None]:
+        if (own := self._of_member.get(place.member)) is None:
+            own = self._of_member[place.member] = _Backlog(place.member_weight)
+            self._all.weight += own.weight
+        for backlog in own, self._all:
+            backlog.num_requests += 1
+            backlog.least_tokens += least_tokens
         try:
             yield
         finally:
-            self.num_requests -= 1
-            self._least_tokens -= least_tokens
-            self._num_by_member[member] -= 1
-            if not self._num_by_member[member]:
-                del self._num_by_member[member]
+            for backlog in own, self._all:
+                backlog.num_requests -= 1
+                backlog.least_tokens -= least_tokens
+            if not own.num_requests:
+                self._all.weight -= self._of_member.pop(place.member).weight
 
-    def least_waits(self, member: str, least_tokens: int, now: float) -> dict[Shortage, float]:
-        """A newcomer's wait for each quota, if every running request were refunded in full."""
-        account, num_turns = self.account, self._num_by_member[member] + 1
-        num_ahead = min(self.num_requests, num_turns * len(self._num_by_member))
-        ahead = (
-            self._least_tokens * num_ahead / max(1, self.num_requests) - account.unsettled_tokens
-        )
+    def least_waits(self, place: Place, least_tokens: int, now: float) -> dict[Shortage, float]:
+        """A newcomer's wait for each quota, if every running request were refunded in full.
+
+        By the time that its member has had its own, each other one has had as much for its weight.
+        """
+        account, own = self.account, self._of_member.get(place.member, _Backlog())
+        scale = self._all.weight / place.member_weight
+        num_ahead = min(self._all.num_requests, (own.num_requests + 1) * scale)
+        ahead = min(self._all.least_tokens, (own.least_tokens + least_tokens) * scale)
+        ahead -= account.unsettled_tokens
         return {
             Shortage.REQUESTS: account.requests.seconds_until(1, now, ahead=num_ahead),
             Shortage.TOKENS: account.tokens.seconds_until(least_tokens, now, ahead=ahead),

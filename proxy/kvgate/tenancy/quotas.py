@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
+from kvgate.admission.fair_tree import Place
 from kvgate.admission.messages import Limit, Priority, QueueLimits, Usage
 from kvgate.settings import Holder, Member, Tenant
 from kvgate.tenancy import refusals
 from kvgate.tenancy.account import Account, Claim, Shortage
-from kvgate.tenancy.budgets import Budgets, BudgetStatus
-from kvgate.tenancy.line import Line
+from kvgate.tenancy.budgets import Budgets, BudgetStatus, Hold
+from kvgate.tenancy.line import QuotaLine
 from kvgate.tenancy.store import Store
 from kvgate.turns import Caller
 
@@ -82,6 +83,11 @@ class _Ask:
     deadline: float
     held_seconds: dict[str, float]
 
+    @property
+    def place(self) -> Place:
+        """In a line of one tenant's, so only the member matters."""
+        return Place(member=self.member, member_weight=self.tenant.member_weight)
+
 
 class Quotas:
     """State is kept by account and limits come with each call, so a reload resets nothing."""
@@ -96,9 +102,9 @@ class Quotas:
         self._store = store
         self._clock = clock
         self._budgets = budgets
-        self._lines: dict[str, Line] = {}
+        self._lines: dict[str, QuotaLine] = {}
 
-    def charge_early(self, tenant: Tenant) -> list[Line]:
+    def charge_early(self, tenant: Tenant) -> list[QuotaLine]:
         """Takes one request ahead of `reserve`, from each such quota that it need not wait for."""
         lines = []
         for holder in tenant.holders:
@@ -114,7 +120,7 @@ class Quotas:
             line.account.requests.add(1, self._clock())
         return lines
 
-    def end_early_charge(self, lines: list[Line], *, stays: bool) -> None:
+    def end_early_charge(self, lines: list[QuotaLine], *, stays: bool) -> None:
         for line in lines:
             if not stays:
                 line.account.requests.add(-1, self._clock())
@@ -152,10 +158,12 @@ class Quotas:
             held_seconds={} if held_seconds is None else held_seconds,
         )
         grant = Grant(weight)
+        has_budget = self._budgets and num_sequences and self._budgets.applies_to(tenant)
         try:
-            if self._budgets and num_sequences and self._budgets.applies_to(tenant):
-                await self._take_budget(self._budgets, ask, size, grant)
+            # A request that waits on its member's limits holds none of what colleagues share.
             for holder in holders:
+                if self._budgets and has_budget:
+                    await self._take_budget(self._budgets, holder, ask, size, grant)
                 await self._take(holder, ask, grant)
         except BaseException:
             grant.cancel()
@@ -190,11 +198,11 @@ class Quotas:
         now = self._clock()
         return [(kind, limit, bucket.used(now)) for kind, limit, bucket in quotas if limit]
 
-    def _line(self, holder: Holder) -> Line:
+    def _line(self, holder: Holder) -> QuotaLine:
         line = self._lines.get(holder.account)
         if line is None:
             account = Account(holder.account, isinstance(holder, Member))
-            line = self._lines[holder.account] = Line(account)
+            line = self._lines[holder.account] = QuotaLine(account)
         account = line.account
         limits = (account.requests.per_minute, account.tokens.per_minute, account.max_concurrent)
         if limits != (holder.requests_per_minute, holder.tokens_per_minute, holder.max_concurrent):
@@ -202,16 +210,17 @@ class Quotas:
             line.changed.set()
         return line
 
-    async def _take_budget(self, budgets: Budgets, ask: _Ask, size: Size, grant: Grant) -> None:
+    async def _take_budget(
+        self, budgets: Budgets, holder: Holder, ask: _Ask, size: Size, grant: Grant
+    ) -> None:
         """A debt to a budget is never repaid, so what has no forecast holds its worst case."""
         tenant, least_tokens = ask.tenant, max(ask.least_tokens, 1)
         tokens = max(ask.forecast_tokens, size.most_tokens)
-        if not await budgets.try_take(tenant, least_tokens, tokens):
+        hold = Hold(tenant, holder, least_tokens, tokens)
+        if not await budgets.try_take(hold):
             with self._timed(ask, lambda: QUOTA):
-                await budgets.wait_to_take(
-                    tenant, least_tokens, tokens, ask.deadline - self._clock()
-                )
-        grant.releases.append(lambda _: budgets.release(tenant, tokens))
+                await budgets.wait_to_take(hold, ask.place, ask.deadline - self._clock())
+        grant.releases.append(lambda _: budgets.release(hold))
         grant.check = partial(budgets.check, tenant, least_tokens)
 
     async def _take(self, holder: Holder, ask: _Ask, grant: Grant) -> None:
@@ -219,11 +228,11 @@ class Quotas:
         waits_for_quota = ask.tenant.priority is Priority.BATCH
         tokens = min(ask.forecast_tokens, most_tokens)
         claim = Claim(tokens, ask.num_sequences, self._clock(), waits_for_quota, ask.passes_queue)
-        if line.num_requests or not await self._try_take(line, holder, claim):
+        if line.holds_up(claim) or not await self._try_take(line, holder, claim):
             least_tokens = min(ask.least_tokens, most_tokens)
             self._check_line(line, holder, claim, ask, least_tokens)
             with (
-                line.joined(ask.member, least_tokens),
+                line.joined(ask.place, least_tokens),
                 self._timed(ask, lambda: _held_by(line.shortage)),
             ):
                 await self._wait(line, holder, claim, ask)
@@ -237,7 +246,7 @@ class Quotas:
         finally:
             ask.held_seconds[cause()] = ask.held_seconds.get(cause(), 0.0) + self._clock() - began
 
-    async def _try_take(self, line: Line, holder: Holder, claim: Claim) -> bool:
+    async def _try_take(self, line: QuotaLine, holder: Holder, claim: Claim) -> bool:
         """False if the request should wait. Raises if it lacks what it cannot wait for."""
         account = line.account
         if self._store and account.limited:
@@ -252,21 +261,21 @@ class Quotas:
         return False
 
     def _check_line(
-        self, line: Line, holder: Holder, claim: Claim, ask: _Ask, least_tokens: int
+        self, line: QuotaLine, holder: Holder, claim: Claim, ask: _Ask, least_tokens: int
     ) -> None:
         """Refuses at once a request that has no room to wait, or would wait in vain."""
         now = self._clock()
-        waits = line.least_waits(ask.member, least_tokens, now)
+        waits = line.least_waits(ask.place, least_tokens, now)
         shortage, wait = max(waits.items(), key=lambda item: item[1])
         if wait > max(ask.deadline - now, 0):
             raise refusals.short_of(shortage, holder, wait)
         if line.num_requests >= self.max_waiting:
             raise refusals.line_full(max(wait, line.account.seconds_until(claim, now)))
 
-    async def _wait(self, line: Line, holder: Holder, claim: Claim, ask: _Ask) -> None:
+    async def _wait(self, line: QuotaLine, holder: Holder, claim: Claim, ask: _Ask) -> None:
         try:
             async with asyncio.timeout(ask.deadline - self._clock()):
-                with await line.head.take(Caller(ask.member)):
+                with await line.head.take(Caller(ask.place), cost=claim.tokens or 1):
                     line.changed.clear()
                     while not await self._try_take(line, holder, claim):
                         await self._until_changed(line, claim)
@@ -274,7 +283,7 @@ class Quotas:
             wait = line.account.seconds_until(claim, self._clock())
             raise refusals.short_of(line.shortage, holder, wait) from None
 
-    async def _until_changed(self, line: Line, claim: Claim) -> None:
+    async def _until_changed(self, line: QuotaLine, claim: Claim) -> None:
         seconds: float | None = line.account.seconds_until(claim, self._clock())
         if self._store:
             seconds = _STORE_POLL_SECONDS
@@ -285,7 +294,7 @@ class Quotas:
                 await line.changed.wait()
         line.changed.clear()
 
-    def _settle(self, line: Line, claim: Claim, charged_tokens: float | None) -> None:
+    def _settle(self, line: QuotaLine, claim: Claim, charged_tokens: float | None) -> None:
         if charged_tokens is None:
             line.account.requests.add(-1, self._clock())
         line.account.settle(claim, charged_tokens or 0, self._clock())
