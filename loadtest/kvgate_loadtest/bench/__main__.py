@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from kvgate_loadtest.bench.chats import Chats
+from kvgate_loadtest.bench.crowd import after_a_crowd
 from kvgate_loadtest.bench.measure import CONCURRENCY, Meter
 from kvgate_loadtest.bench.table import Case, Rounds, markdown
 from kvgate_loadtest.bench.targets import start_targets
@@ -64,7 +65,9 @@ async def bench(num_rounds: int, seed: int, router: Path | None) -> str:
             await target.check_counting()
         if mock.num_tokenize_calls:
             raise Failed(f"{mock.num_tokenize_calls} prompts were counted through /tokenize.")
-    return markdown(columns)
+        print("Many tenants", file=sys.stderr)
+        crowd = await after_a_crowd(host, local_url(port), chats, num_rounds)
+    return f"{markdown(columns)}\n\n{crowd}"
 
 
 def main() -> None:

@@ -25,6 +25,7 @@ Message = tuple[str, str]  # role, content
 class Chat:
     body: bytes
     num_tokens: int
+    api_key: str | None = None  # of a tenant other than the usual one
 
 
 class Prose:

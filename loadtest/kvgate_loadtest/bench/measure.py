@@ -16,7 +16,6 @@ from kvgate_loadtest.processes import START_SECONDS, Failed, until
 
 CONCURRENCY = 32
 _CHUNK_SECONDS = 4.0  # long enough for the periodic work of a proxy to average out
-_HEADERS = {"Content-Type": "application/json", "Authorization": f"Bearer {API_KEY}"}
 _COUNT_HEADER = "x-kvgate-prompt-tokens"
 
 
@@ -37,7 +36,7 @@ class Meter:
 
         async def work() -> None:
             for chat in unsent:
-                async with self._post(chat.body) as reply:
+                async with self._post(chat.body, chat.api_key) as reply:
                     self._check(reply, chat)
                     if not (await reply.read()).endswith(b'"length"}]}\n\ndata: [DONE]\n\n'):
                         raise Failed(f"{self._target.name} cut a stream.")
@@ -89,11 +88,15 @@ class Meter:
             for task in tasks:
                 task.cancel()
 
-    def _post(self, body: bytes) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+    def _post(
+        self, body: bytes, api_key: str | None = None
+    ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
         url = f"{self._target.url}/v1/chat/completions"
         # aiohttp sends a file in pieces, so a huge body does not hold up our own reading.
         data = io.BytesIO(body) if len(body) > 1 << 20 else body
-        return self._http.post(url, data=data, headers=_HEADERS)
+        key = api_key or API_KEY
+        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {key}"}
+        return self._http.post(url, data=data, headers=headers)
 
     def _check(self, reply: aiohttp.ClientResponse, chat: Chat) -> None:
         name, counted = self._target.name, reply.headers.get(_COUNT_HEADER)

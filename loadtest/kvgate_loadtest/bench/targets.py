@@ -7,6 +7,7 @@ from pathlib import Path
 from kvgate_loadtest.processes import HOST, Child, Failed, Host, Kvgate, local_url
 
 API_KEY = "sk-bench"
+_OFFLINE = {"HF_HUB_OFFLINE": "1"}  # the benchmark has just loaded the same tokenizer
 
 # Quotas are kept and never reached, and a slow machine causes no refusal.
 _TENANT = {
@@ -42,9 +43,8 @@ async def start_targets(host: Host, upstream: str, router: Path | None) -> list[
     hiding = host.folder / "no-fastokens"
     hiding.mkdir()
     (hiding / "fastokens.py").write_text("raise ImportError('hidden by the benchmark')\n")
-    offline = {"HF_HUB_OFFLINE": "1"}  # the benchmark has just loaded the same tokenizer
-    fast = Kvgate(host, "kvgate", settings, offline)
-    slow = Kvgate(host, "kvgate-slow", settings, offline | {"PYTHONPATH": str(hiding)})
+    fast = Kvgate(host, "kvgate", settings, _OFFLINE)
+    slow = Kvgate(host, "kvgate-slow", settings, _OFFLINE | {"PYTHONPATH": str(hiding)})
     targets = [
         _relay(host, upstream),
         Target("kvgate", fast.url, fast.child, fast, uses_fastokens=True),
@@ -55,6 +55,15 @@ async def start_targets(host: Host, upstream: str, router: Path | None) -> list[
         await host.wait_until_serving(target.child, f"{target.url}/health")
         await target.check_counting()
     return targets
+
+
+async def start_crowded(host: Host, upstream: str, keys: list[str]) -> Target:
+    """A kvgate that also has a tenant for each of `keys`."""
+    tenants = {"bench": _TENANT} | {key: _TENANT | {"api_keys": [key]} for key in keys}
+    settings = {"upstreams": [{"url": upstream}], "tenants": tenants}
+    proxy = Kvgate(host, "kvgate-crowded", settings, _OFFLINE)
+    await host.wait_until_serving(proxy.child, f"{proxy.url}/health")
+    return Target("kvgate with many tenants", proxy.url, proxy.child, proxy, uses_fastokens=True)
 
 
 def _relay(host: Host, upstream: str) -> Target:
