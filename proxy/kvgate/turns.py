@@ -63,13 +63,12 @@ class Line(Generic[W]):
         """`cause` tells a client why it has waited, if its deadline comes first."""
         self._cause = cause
         self._tree: FairTree[W] = FairTree()
-
-    def __len__(self) -> int:
-        return len(self._tree)
+        self.is_empty = True
 
     def join(self, waiter: W) -> None:
         """`wait` or `leave` must follow."""
         self._tree.add(waiter, waiter.caller.place)
+        self.is_empty = False
 
     async def wait(self, waiter: W) -> None:
         """Until it is admitted. One that is cancelled just then `is_admitted` all the same."""
@@ -89,6 +88,7 @@ class Line(Generic[W]):
     def leave(self, waiter: W, refusal: Refusal | None = None) -> None:
         if waiter in self._tree:
             self._tree.remove(waiter)
+            self.is_empty = not self._tree
         if refusal is not None and not waiter.verdict.done():
             waiter.verdict.set_result(refusal)
 
@@ -97,10 +97,10 @@ class Line(Generic[W]):
         while (waiter := self._next(obstacle)) is not None:
             if not waiter.verdict.cancelled():
                 self._tree.end(self._tree.begin(waiter.caller.place, waiter.cost))
-                self._tree.remove(waiter)
+                self.leave(waiter)
                 waiter.verdict.set_result(None)
                 return waiter
-            self._tree.remove(waiter)
+            self.leave(waiter)
         return None
 
     def next_of_tenant(self, place: Place) -> W | None:
@@ -165,5 +165,5 @@ class Turns:
         return self
 
     def give_back(self) -> None:
-        if not (self._line and self._line.admit_next()):
+        if self._line.is_empty or not self._line.admit_next():
             self._num_free += 1

@@ -36,7 +36,8 @@ class Callers:
     async def _hold(self, place, num_bytes):
         holding, task = self.memory.open(Caller(place), 0), asyncio.current_task()
         try:
-            await holding.grow(num_bytes, min(num_bytes, UNREAD))
+            if not holding.try_grow(num_bytes):
+                await holding.grow(num_bytes, min(num_bytes, UNREAD))
             self.inside[task] = place
             await asyncio.Future()
         finally:

@@ -215,3 +215,12 @@ async def test_a_small_body_that_swells_is_held_to_the_budget(start_gate, vllm):
     assert gate.metric("request_memory_bytes") <= 10 * MIB
     vllm.release()
     await asyncio.gather(*calls)
+
+
+async def test_when_each_turn_has_time_for_one_request_all_are_served(gate, monkeypatch):
+    monkeypatch.setattr(cpu, "TURN_SECONDS", -1)
+    chats = [gate.begin() for _ in range(60)]
+    await until(lambda: gate.proxy.memory.num_requests)
+    for leaving in chats[::2]:
+        leaving.cancel()
+    assert {reply.status for reply in await asyncio.gather(*chats[1::2])} == {200}

@@ -188,6 +188,10 @@ class Booking:
             self._bookings.poll(now)
         request.num_output_tokens = num_output_tokens or 1
 
+    def keep_to(self, pools: frozenset[str] | None) -> None:
+        """The only engines in which it may be given room from now on. None is for any."""
+        self.request.pools = pools
+
     def requeue(self, *, busy: bool) -> None:
         now, self._has_room, self.sliced_usage = monotonic(), False, None
         self._stop_waiting(now)

@@ -6,6 +6,7 @@ the rest wait where the highest class goes first.
 
 import asyncio
 import logging
+from collections import deque
 from time import monotonic
 
 from kvgate.outcome import Outcome, Refusal
@@ -29,14 +30,16 @@ class Cpu:
         self._warning_at = 0.0
         self._turn_ends_at = 0.0
         self._num_entered = 0  # in this turn
+        self._late: deque[asyncio.Future[None]] = deque()  # let in, but the turn's time was over
 
     async def enter(self, caller: Caller) -> None:
-        if (waited := self._turns.standing_seconds(caller)) > _MIN_STANDING_SECONDS:
-            self._shed(caller, waited)
+        if not self._turns.is_free:
+            self._shed(caller, self._turns.standing_seconds(caller))
         await self._turns.take(caller)
         try:
-            while self._num_entered and monotonic() > self._turn_ends_at:  # noqa: ASYNC110
-                await asyncio.sleep(0)
+            while self._num_entered and monotonic() > self._turn_ends_at:
+                self._late.append(next_turn := asyncio.Future[None]())
+                await next_turn
         finally:
             if not self._num_entered:
                 self._turn_ends_at = monotonic() + TURN_SECONDS
@@ -44,13 +47,19 @@ class Cpu:
             self._num_entered += 1
 
     def _end_turn(self) -> None:
+        """Wakes about as many as the turn had time for: to wake all each time would cost more."""
         num_entered, self._num_entered = self._num_entered, 0
+        num_woken = 0
+        while self._late and num_woken <= num_entered:
+            if not (next_turn := self._late.popleft()).cancelled():
+                next_turn.set_result(None)
+                num_woken += 1
         for _ in range(num_entered):
             self._turns.give_back()
 
     def _shed(self, caller: Caller, waited_seconds: float) -> None:
         allowed = STANDING_SHARE * (caller.deadline - caller.arrived_at)
-        if waited_seconds > min(allowed, MAX_STANDING_SECONDS):
+        if waited_seconds > max(min(allowed, MAX_STANDING_SECONDS), _MIN_STANDING_SECONDS):
             if monotonic() >= self._warning_at:
                 self._warning_at = monotonic() + _WARNING_SECONDS
                 log.warning(

@@ -1,9 +1,8 @@
 """One client request, from its headers to its last byte."""
 
 import asyncio
-import random
-from collections.abc import Coroutine
-from datetime import UTC, datetime
+from collections.abc import Coroutine, Iterator
+from contextlib import contextmanager
 from enum import Enum, auto
 from time import monotonic
 from typing import Any
@@ -41,12 +40,14 @@ class ClientGone(Exception):
 
 
 class Exchange:
-    def __init__(self, http: web.BaseRequest, config: Config, head_bytes: int) -> None:
+    def __init__(
+        self, http: web.BaseRequest, config: Config, head_bytes: int, own_id: str, record: Record
+    ) -> None:
         self.http = http
         self.config = config
         self.arrived_at = monotonic()
-        self.id = random.randbytes(16).hex()  # unique, unlike the one that a caller may give
-        self.record = Record(datetime.now(UTC), self.id)
+        self.id = own_id  # unique, unlike the one that a caller may give
+        self.record = record
         self.path = ""  # for vLLM
         self.api: Api | None = None
         self.tenant: Tenant | None = None
@@ -90,6 +91,14 @@ class Exchange:
 
     def wait_for(self, whom: Awaiting) -> None:
         self.awaiting, self.since = whom, monotonic()
+
+    @contextmanager
+    def meanwhile(self, whom: Awaiting) -> Iterator[None]:
+        """Waits for another, whose time does not count against the one that was awaited."""
+        awaited, since = self.awaiting, self.since
+        self.wait_for(whom)
+        yield
+        self.awaiting, self.since = awaited, since + monotonic() - self.since
 
     def hold(self, num_bytes: int) -> None:
         """Say how much it holds from now on, beside its headers. Growing may be refused."""

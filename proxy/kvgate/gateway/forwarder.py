@@ -122,7 +122,7 @@ class Forwarder:
                 booking.requeue(busy=True)
             except Bounce as bounce:
                 replicas = self._fleet.catalog.replicas_of(job.target)
-                job.request.pools = pools_of(tries.next(replica, bounce, replicas))
+                booking.keep_to(pools_of(tries.next(replica, bounce, replicas)))
                 booking.requeue(busy=False)
 
     async def _send(
@@ -132,8 +132,8 @@ class Forwarder:
         exchange.max_cached_tokens = start.max_cached_tokens
         if job.supplies_limit and (default := await pool.replica.default_max_tokens()):
             job.limit.max_tokens = min(job.limit.max_tokens, default)
-            exchange.record.lowered_max_tokens = job.limit.max_tokens
         while True:
+            exchange.record.lowered_max_tokens = job.lowered_max_tokens
             relay = Relay(exchange, self._replies, pool.replica, pool.engine)
             relay.may_lift_limit, relay.on_open = (
                 job.may_lift_limit,
@@ -143,7 +143,7 @@ class Forwarder:
             try:
                 return await relay.run(job.body_for(pool.replica, exchange), headers, reader)
             except LimitTooHigh:
-                job.lift_limit(exchange)
+                job.lift_limit()
 
     def _blame(self, exchange: Exchange, crash: Crash) -> None:
         crash.is_final = self._crashes.note(exchange.digest, monotonic(), was_alone=crash.was_alone)

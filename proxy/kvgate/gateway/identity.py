@@ -9,7 +9,7 @@ from kvgate.gateway.exchange import Exchange
 from kvgate.gateway.incoming import is_plain
 from kvgate.outcome import Outcome, Refusal
 from kvgate.settings import Tenant
-from kvgate.tenancy import client_key, member_name
+from kvgate.tenancy import client_key
 from kvgate.upstream import KeyRefused, Replica, UpstreamError
 
 REMEMBER_SECONDS = 60.0
@@ -26,9 +26,6 @@ class Identity:
     async def authenticate(self, exchange: Exchange) -> Tenant:
         tenant = exchange.config.keyring.identify(exchange.http.headers)
         await self.check_with_vllm(exchange)
-        exchange.tenant = tenant
-        exchange.record.tenant = tenant.name
-        exchange.record.member = member_name(tenant, exchange.http.headers.get("x-kvgate-user"))
         return tenant
 
     async def check_with_vllm(self, exchange: Exchange) -> None:

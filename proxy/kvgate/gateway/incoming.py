@@ -4,16 +4,17 @@ import io
 import math
 import re
 from collections.abc import Mapping
-from time import monotonic
+from datetime import UTC, datetime
 
 from aiohttp import HttpVersion11, web
 from aiohttp.http import HttpProcessingError
-from xxhash import xxh3_64_intdigest
 
 from kvgate.admission.fair_tree import Place
 from kvgate.gateway.exchange import Awaiting, ClientGone, Exchange
+from kvgate.gateway.memory import Holding
 from kvgate.outcome import Outcome, Refusal
 from kvgate.settings import Tenant
+from kvgate.telemetry import Record
 from kvgate.turns import Caller
 
 # Memory for each byte of a body until it is counted: the byte, its text and its token ids.
@@ -44,46 +45,48 @@ _READ_TIMEOUT_SHARE = 0.9
 async def read_body(exchange: Exchange) -> bytes:
     """Waits for the memory first, so that a body which does not fit stays with its client."""
     http, max_bytes = exchange.http, exchange.config.settings.limits.max_body_bytes
-    size = http.content_length
+    size, memory = http.content_length, exchange.memory
+    assert memory is not None
     _check_size(size or 0, max_bytes)
-    reserved = _FIRST_GUESS_BYTES if size is None else size
-    await _reserve(exchange, reserved, 0)
+    reserved = min(_FIRST_GUESS_BYTES, max_bytes) if size is None else size
+    if not memory.try_grow(_BODY_COST * reserved):
+        await _wait_for_memory(exchange, memory, reserved, 0)
     body = io.BytesIO()
     exchange.wait_for(Awaiting.BODY)
     try:
-        if http.headers.get("Expect", "").lower() == "100-continue":
+        if "Expect" in http.headers:
             _invite_body(http)
         while chunk := await http.content.readany():
             body.write(chunk)
-            _check_size(body.tell(), max_bytes)
-            if body.tell() > reserved:  # its length was not given
-                reserved = min(_GROWTH * body.tell(), max_bytes)
-                await _reserve(exchange, reserved, body.tell())
+            if (num_read := body.tell()) > reserved:  # its length was not given
+                _check_size(num_read, max_bytes)
+                reserved = min(_GROWTH * num_read, max_bytes)
+                # It gives up what it had, or requests that each hold a part would wait for ever.
+                exchange.hold(0)
+                if not memory.try_grow(_BODY_COST * reserved):
+                    await _wait_for_memory(exchange, memory, reserved, num_read)
+            elif http.content.at_eof():
+                break
     except (web.RequestPayloadError, HttpProcessingError) as error:
         raise Refusal(Outcome.INVALID_REQUEST, "The request body's framing is broken.") from error
     except ConnectionError:
         raise ClientGone from None
     finally:
-        exchange.awaiting = Awaiting.OURSELVES
-    raw = body.getvalue()
-    exchange.digest = xxh3_64_intdigest(raw) ^ hash(exchange.path)
+        exchange.wait_for(Awaiting.OURSELVES)
     if size is None:
-        exchange.hold(_BODY_COST * len(raw))
-    return raw
+        exchange.hold(_BODY_COST * body.tell())
+    return body.getvalue()
 
 
-async def _reserve(exchange: Exchange, size: int, num_read_bytes: int) -> None:
-    """Gives up what it had first, or requests that each hold a part would wait for each other."""
-    assert exchange.memory is not None
-    awaited, began, exchange.awaiting = exchange.awaiting, monotonic(), Awaiting.OURSELVES
-    exchange.hold(0)
-    buffered = max(exchange.http.content.total_bytes, num_read_bytes + _MIN_UNREAD_BYTES)
-    await exchange.memory.grow(_BODY_COST * size, min(size, buffered))
-    exchange.awaiting, exchange.since = awaited, exchange.since + monotonic() - began
+async def _wait_for_memory(exchange: Exchange, memory: Holding, size: int, num_read: int) -> None:
+    buffered = max(exchange.http.content.total_bytes, num_read + _MIN_UNREAD_BYTES)
+    with exchange.meanwhile(Awaiting.OURSELVES):
+        await memory.grow(_BODY_COST * size, min(size, buffered))
 
 
 def _invite_body(http: web.BaseRequest) -> None:
-    if http.version >= HttpVersion11 and http.transport is not None:
+    is_expected = http.headers["Expect"].lower() == "100-continue"
+    if is_expected and http.version >= HttpVersion11 and http.transport is not None:
         http.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
 
@@ -92,11 +95,11 @@ def _check_size(num_bytes: int, max_bytes: int) -> None:
         raise Refusal(Outcome.BODY_TOO_LARGE, f"A request body can be at most {max_bytes} bytes.")
 
 
-def note_origin(exchange: Exchange) -> None:
-    """Puts into the record whatever lets the caller find its request there."""
-    http, record = exchange.http, exchange.record
-    headers, record.client_address = http.headers, http.remote
-    record.request_id = _plain_id(headers.get("x-request-id")) or exchange.id
+def new_record(http: web.BaseRequest, own_id: str) -> Record:
+    """With whatever lets the caller find its request in the log."""
+    headers = http.headers
+    record = Record(datetime.now(UTC), _plain_id(headers.get("x-request-id")) or own_id)
+    record.client_address = http.remote
     record.forwarded_for = _plain_id(headers.get("x-forwarded-for"))
     if (parent := headers.get("traceparent")) and (found := _TRACE_PARENT.match(parent)):
         record.trace_id = found[1]
@@ -104,6 +107,7 @@ def note_origin(exchange: Exchange) -> None:
         if name in headers:
             record.conversation_id = _plain_id(headers[name])
             break
+    return record
 
 
 def _plain_id(text: str | None) -> str | None:
@@ -156,9 +160,10 @@ def forwarded_headers(exchange: Exchange) -> dict[str, str]:
     return headers
 
 
-def keep_query(exchange: Exchange) -> None:
-    if (query := exchange.http.rel_url.raw_query_string) and is_plain(query):
-        exchange.path += f"?{query}"
+def query_of(http: web.BaseRequest) -> str:
+    """With its question mark, if there is one that can be passed on."""
+    query = http.rel_url.raw_query_string
+    return f"?{query}" if query and is_plain(query) else ""
 
 
 def content_headers(exchange: Exchange) -> dict[str, str]:

@@ -53,9 +53,19 @@ class Job:
         is_default = self.demand.max_tokens is None and self.demand.api is not Api.COMPLETIONS
         return self.limit.lowered and is_default
 
-    def lift_limit(self, exchange: Exchange) -> None:
+    @property
+    def lowered_max_tokens(self) -> int | None:
+        return self.limit.max_tokens if self.limit.lowered else None
+
+    @property
+    def num_bytes(self) -> int:
+        """The memory that it holds."""
+        return TOKEN_BYTES * self.request.num_prompt_tokens + (
+            self.demand.num_bytes if self.demand.body else 0
+        )
+
+    def lift_limit(self) -> None:
         self.limit = OutputLimit(self.limit.max_tokens, lifted=True)
-        exchange.record.lowered_max_tokens = None
 
     def body_for(self, replica: Replica, exchange: Exchange) -> list[Piece]:
         request_id = exchange.id
@@ -92,7 +102,7 @@ class Job:
     def drop_body(self, exchange: Exchange) -> None:
         """An answer can stream for minutes, and by then only the token ids are needed."""
         self.demand.body.clear()
-        exchange.hold(self.request.num_bytes - self.demand.num_bytes)
+        exchange.hold(self.num_bytes)
 
     def verify(self, usage: Usage | None, metrics: Metrics) -> None:
         """Check our count against vLLM's."""
@@ -114,7 +124,6 @@ def make_job(
     cache_salt: str | None,
 ) -> Job:
     demand.prompts = []  # the body has the same text, and takes less room
-    exchange.record.counted_tokens = counted.num_tokens
     limit = check_window(
         demand,
         longest_prompt_tokens=counted.longest_tokens,
@@ -124,8 +133,6 @@ def make_job(
         max_output_tokens=tenant.max_output_tokens,
         is_partial=counted.is_partial,
     )
-    if limit.lowered:
-        exchange.record.lowered_max_tokens = limit.max_tokens
     if tenant.cache_salt and demand.api.wire.is_anthropic:
         _check_salt_is_obeyed(target)
     if is_merged := len(counted.prompts) > _MAX_BOOKED_PROMPTS and not demand.api.generates:
@@ -152,8 +159,6 @@ def make_job(
         is_estimate=is_merged or not counted.exact or may_end_early,
         is_retry=exchange.http.headers.get("x-stainless-retry-count", "0") != "0",
     )
-    exchange.num_sequences, exchange.may_be_silent = request.num_sequences, demand.hides_tokens
-    exchange.hold(request.num_bytes)
     return Job(tenant, demand, target, counter, counted, limit, request, cache_salt)
 
 

@@ -57,7 +57,7 @@ class Memory:
         self.ranks: set[int] = set()  # of the classes that have tenants
         self._all = _Use()
         self._classes: defaultdict[int, _Use] = defaultdict(_Use)
-        self._line: Line[_Body] = Line("kvgate is short of memory for request bodies")
+        self.line: Line[_Body] = Line("kvgate is short of memory for request bodies")
 
     @property
     def num_bytes(self) -> int:
@@ -83,10 +83,11 @@ class Memory:
             self.close(holding)
             message = "You have more requests open than kvgate has connections for. Send fewer."
             raise Refusal(Outcome.QUEUE_FULL, message)
-        if head_bytes and not self.fits(holding, head_bytes):
-            self.close(holding)
-            raise Refusal(Outcome.QUEUE_FULL, _FULL)
-        holding.resize(head_bytes)
+        if head_bytes:
+            if not self.fits(holding, head_bytes):
+                self.close(holding)
+                raise Refusal(Outcome.QUEUE_FULL, _FULL)
+            holding.resize(head_bytes)
         return holding
 
     def close(self, holding: "Holding") -> None:
@@ -104,30 +105,26 @@ class Memory:
         own_bytes = 0 if tenant.is_light else (member.num_bytes + tenant.num_bytes) // 2
         return self._has_room(holding, own_bytes, more_bytes)
 
-    async def grow(self, holding: "Holding", more_bytes: int, unread_bytes: int) -> None:
-        """Waits until they fit. `unread_bytes` is what the request holds meanwhile."""
-        if not self._line and self.fits(holding, more_bytes):
-            holding.resize(holding.num_bytes + more_bytes)
-            return
-        self._line.join(body := _Body(holding.caller, more_bytes, holding, 0))
-        if self._line.oldest_of_member(holding.caller.place) is body:
+    async def wait(self, holding: "Holding", more_bytes: int, unread_bytes: int) -> None:
+        self.line.join(body := _Body(holding.caller, more_bytes, holding, 0))
+        if self.line.oldest_of_member(holding.caller.place) is body:
             self.wake()
         if body.is_admitted:
             return
         if self._may_pass(holding, more_bytes):
-            self._line.leave(body)
+            self.line.leave(body)
             holding.pass_line(more_bytes)
             return
         self._make_room_to_wait(body, unread_bytes)
         try:
-            await self._line.wait(body)
+            await self.line.wait(body)
         except BaseException:
             self._set_unread(body, 0)
             self.wake()
             raise
 
     def wake(self) -> None:
-        while self._line and (body := self._line.admit_next(self._obstacle)):
+        while not self.line.is_empty and (body := self.line.admit_next(self._obstacle)):
             self._set_unread(body, 0)
             body.holding.resize(body.holding.num_bytes + int(body.cost))
 
@@ -165,10 +162,10 @@ class Memory:
         member, tenant, _, _ = body.holding.uses
         own_bytes = (member.unread_bytes + tenant.unread_bytes) // 2
         wanted_bytes = 0 if self._has_room(body.holding, own_bytes, unread_bytes) else unread_bytes
-        while wanted_bytes > 0 and (oldest := self._line.oldest_of_member(body.caller.place)):
+        while wanted_bytes > 0 and (oldest := self.line.oldest_of_member(body.caller.place)):
             wanted_bytes -= oldest.unread_bytes
             self._set_unread(oldest, 0)
-            self._line.leave(oldest, Refusal(Outcome.QUEUE_FULL, _FULL))
+            self.line.leave(oldest, Refusal(Outcome.QUEUE_FULL, _FULL))
         if wanted_bytes <= 0:
             self._set_unread(body, unread_bytes)
 
@@ -189,10 +186,16 @@ class Holding:
         self._memory = memory
         self._has_passed = False
 
-    async def grow(self, more_bytes: int, unread_bytes: int) -> None:
+    def try_grow(self, more_bytes: int) -> bool:
         if self._has_passed:
             self._set_passed(False)
-        await self._memory.grow(self, more_bytes, unread_bytes)
+        if can_grow := self._memory.line.is_empty and self._memory.fits(self, more_bytes):
+            self.resize(self.num_bytes + more_bytes)
+        return can_grow
+
+    async def grow(self, more_bytes: int, unread_bytes: int) -> None:
+        """Waits, once `try_grow` has failed. `unread_bytes` is what it holds meanwhile."""
+        await self._memory.wait(self, more_bytes, unread_bytes)
 
     def pass_line(self, more_bytes: int) -> None:
         self._set_passed(True)
@@ -214,7 +217,7 @@ class Holding:
                 use.num_bytes += change
                 if self._has_passed:
                     use.passed_bytes += change
-            if change < 0:
+            if change < 0 and not self._memory.line.is_empty:
                 self._memory.wake()
 
     def _set_passed(self, has_passed: bool) -> None:

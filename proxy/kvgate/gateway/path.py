@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import random
 from functools import partial
 from typing import cast
 
@@ -27,6 +28,7 @@ from kvgate.outcome import Outcome, Refusal
 from kvgate.settings import Mode
 from kvgate.telemetry import Metrics, RequestLog
 from kvgate.telemetry.spans import Tracer
+from kvgate.tenancy import member_name
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +68,9 @@ class Gateway:
         route = find_route(exchange)
         if self.draining:
             raise shutting_down()
-        tenant = await self._identity.authenticate(exchange)
+        tenant = exchange.tenant = await self._identity.authenticate(exchange)
+        exchange.record.tenant = tenant.name
+        exchange.record.member = member_name(tenant, exchange.http.headers.get("x-kvgate-user"))
         is_shadow = tenant.mode is Mode.SHADOW
         exchange.caller = incoming.caller_of(exchange, tenant, obeys_client=not is_shadow)
         exchange.memory = self._memory.open(exchange.caller, exchange.head_bytes)
@@ -98,8 +102,9 @@ class Gateway:
         self._preparer.close()
 
     async def handle(self, http: web.BaseRequest, head_bytes: int) -> web.StreamResponse:
-        exchange = Exchange(http, self.config, head_bytes)
-        incoming.note_origin(exchange)
+        own_id = f"{random.getrandbits(128):032x}"
+        record = incoming.new_record(http, own_id)
+        exchange = Exchange(http, self.config, head_bytes, own_id, record)
         if self._tracer is not None:
             exchange.trace = self._tracer.start(exchange.record, http.method, http.headers)
         self.exchanges.add(exchange)

@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
 
+from xxhash import xxh3_64_intdigest
+
 from kvgate.api import Api, Demand, parse_request
 from kvgate.counting import LARGE_BYTES, Counted, Counter
 from kvgate.fleet.booking import Bookings
@@ -42,6 +44,7 @@ class Preparer:
             raw = await read_body(exchange)
         finally:
             exchange.end_step(READING)
+        exchange.digest = xxh3_64_intdigest(raw) ^ hash(exchange.path)
         try:
             await self._cpu.enter(exchange.caller)
         finally:
@@ -71,21 +74,28 @@ class Preparer:
             exchange.end_step(COUNTING)
 
     async def find(self, exchange: Exchange, tenant: Tenant, name: str | None) -> Target:
-        target = await find_target(exchange, tenant, name, self._fleet)
-        # vLLM may have turned out to want a key only since the request arrived.
-        await self._identity.check_with_vllm(exchange)
-        return target
+        target = await find_target(exchange.caller, tenant, name, self._fleet)
+        return await self._accept(exchange, target)
 
     def close(self) -> None:
         self._thread.shutdown(wait=False)
+
+    async def _ready(self, exchange: Exchange, tenant: Tenant, name: str | None) -> Target | None:
+        target = ready_target(tenant, name, self._fleet)
+        return target and await self._accept(exchange, target)
+
+    async def _accept(self, exchange: Exchange, target: Target) -> Target:
+        exchange.record.model, exchange.record.adapter = target.model, target.adapter
+        # vLLM may have turned out to want a key only since the request arrived.
+        await self._identity.check_with_vllm(exchange)
+        return target
 
     async def _small_job(
         self, exchange: Exchange, tenant: Tenant, parse: Callable[[], Demand]
     ) -> Job:
         demand = parse()
         name, num_bytes = demand.model, demand.num_bytes
-        if target := ready_target(exchange, tenant, name, self._fleet):
-            await self._identity.check_with_vllm(exchange)
+        if target := await self._ready(exchange, tenant, name):
             counter = self._counter(exchange, tenant, target, num_bytes)
             if counted := counter.count_at_once(demand):
                 return self._job(exchange, tenant, demand, target, counter, counted)
@@ -103,8 +113,7 @@ class Preparer:
     ) -> Job:
         with await self._large_turns.take(exchange.caller):
             demand = await self._in_thread(parse)
-            if target := ready_target(exchange, tenant, name := demand.model, self._fleet):
-                await self._identity.check_with_vllm(exchange)
+            if target := await self._ready(exchange, tenant, name := demand.model):
                 return await self._count(exchange, tenant, demand, target)
             del demand
         target = await self.find(exchange, tenant, name)
@@ -128,7 +137,13 @@ class Preparer:
         counted: Counted,
     ) -> Job:
         salt = salt_for(tenant, self._bookings.secret, demand.cache_salt)
-        return make_job(exchange, tenant, demand, target, counter, counted, salt)
+        exchange.record.counted_tokens = counted.num_tokens
+        job = make_job(exchange, tenant, demand, target, counter, counted, salt)
+        exchange.record.lowered_max_tokens = job.lowered_max_tokens
+        exchange.num_sequences = job.request.num_sequences
+        exchange.may_be_silent = demand.hides_tokens
+        exchange.hold(job.num_bytes)
+        return job
 
     def _counter(
         self, exchange: Exchange, tenant: Tenant, target: Target, num_bytes: int

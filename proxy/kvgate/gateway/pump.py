@@ -59,13 +59,11 @@ class Pump:
 
 async def write_to_client(exchange: Exchange, response: web.StreamResponse, data: bytes) -> None:
     """Returns once the client has read enough for more to be sent. Its time is not vLLM's."""
-    awaited, silent_since = exchange.awaiting, exchange.since
-    exchange.wait_for(Awaiting.CLIENT)
-    try:
-        if data:
-            await response.write(data)
-        await exchange.http.writer.drain()
-    except ConnectionError:
-        raise ClientGone from None
+    with exchange.meanwhile(Awaiting.CLIENT):
+        try:
+            if data:
+                await response.write(data)
+            await exchange.http.writer.drain()
+        except ConnectionError:
+            raise ClientGone from None
     exchange.sent_at = monotonic()
-    exchange.awaiting, exchange.since = awaited, silent_since + monotonic() - exchange.since

@@ -56,7 +56,7 @@ class Shadow:
             raise unavailable(self._fleet)
         headers = incoming.shadow_headers(exchange)
         if api is None:
-            incoming.keep_query(exchange)
+            exchange.path += incoming.query_of(exchange.http)
             if exchange.record.route is None:
                 exchange.record.would_refuse = Outcome.ROUTE_NOT_FOUND
         ended = asyncio.get_running_loop().create_future()
@@ -145,13 +145,15 @@ class Shadow:
         with self._bookings.charged_early(tenant):
             job = await self._preparer.job(exchange, tenant, api, raw)
         replica = exchange.replica or replica  # it may have moved meanwhile
-        job.request.pools = pools_of([replica]) if replica.up else None
-        await self._book(exchange, job, ended)
+        await self._book(exchange, job, replica, ended)
         return True
 
-    async def _book(self, exchange: Exchange, job: Job, ended: asyncio.Future[Outcome]) -> None:
+    async def _book(
+        self, exchange: Exchange, job: Job, replica: Replica, ended: asyncio.Future[Outcome]
+    ) -> None:
         """Hold the request's quota and room for as long as it really runs."""
         booking = Booking(self._bookings, job.request, job.tenant, exchange.caller.deadline)
+        booking.keep_to(pools_of([replica]) if replica.up else None)
         try:
             await booking.take_quota(job.size)
             start = await booking.next_step()

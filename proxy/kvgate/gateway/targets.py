@@ -4,42 +4,34 @@ from time import monotonic
 
 from kvgate.fleet.catalog import Target
 from kvgate.fleet.replicas import Fleet
-from kvgate.gateway.exchange import Exchange
 from kvgate.outcome import Outcome, Refusal
 from kvgate.settings import Tenant
+from kvgate.turns import Caller
 
 _MAX_NAMES_IN_MESSAGE = 20
 _REPLICA_RETRY_SECONDS = 2.0
 _MAX_ARRIVAL_SECONDS = 5.0  # short, since the queue's bounds do not cover this wait
 
 
-def ready_target(
-    exchange: Exchange, tenant: Tenant, name: str | None, fleet: Fleet
-) -> Target | None:
+def ready_target(tenant: Tenant, name: str | None, fleet: Fleet) -> Target | None:
     target = fleet.catalog.find(name, tenant)
-    if target is None or not fleet.can_serve(target):
-        return None
-    exchange.record.model, exchange.record.adapter = target.model, target.adapter
-    return target
+    return target if target is not None and fleet.can_serve(target) else None
 
 
-async def find_target(exchange: Exchange, tenant: Tenant, name: str | None, fleet: Fleet) -> Target:
-    if target := ready_target(exchange, tenant, name, fleet):
+async def find_target(caller: Caller, tenant: Tenant, name: str | None, fleet: Fleet) -> Target:
+    if target := ready_target(tenant, name, fleet):
         return target
     # The name may be a new adapter's. A forbidden model is looked for too, or the time taken would
     # show that it exists.
     if name and fleet.catalog.find(name, tenant) is None:
         await fleet.refresh_models()
         if name not in fleet.catalog.targets and (tenant.models is None or name in tenant.models):
-            await fleet.offer_adapter(name, exchange.caller.seconds_left)
-    seconds = min(exchange.caller.deadline - monotonic(), _MAX_ARRIVAL_SECONDS)
-    await fleet.wait_for_arrivals(
-        lambda: bool(ready_target(exchange, tenant, name, fleet)), seconds
-    )
+            await fleet.offer_adapter(name, caller.seconds_left)
+    seconds = min(caller.deadline - monotonic(), _MAX_ARRIVAL_SECONDS)
+    await fleet.wait_for_arrivals(lambda: bool(ready_target(tenant, name, fleet)), seconds)
     if (target := fleet.catalog.find(name, tenant)) is None:
         may_come = fleet.problem or fleet.expects(name)
         raise unavailable(fleet) if may_come else _not_found(name, tenant, fleet)
-    exchange.record.model, exchange.record.adapter = target.model, target.adapter
     return target
 
 

@@ -96,5 +96,5 @@ class Unqueued:
             replicas = self._fleet.catalog.replicas_for(tenant)
         # A stored response's id says where it is.
         holders = [replica for replica in replicas if replica.tag in exchange.path]
-        incoming.keep_query(exchange)
+        exchange.path += incoming.query_of(exchange.http)
         return holders or replicas, body.pieces()

@@ -45,10 +45,11 @@ class Bucket:
     _at: float = 0.0
 
     def used(self, now: float) -> float:
-        return max(0.0, self._used - (now - self._at) * (self.per_minute or 0) / 60)
+        used = self._used - (now - self._at) * (self.per_minute or 0) / 60
+        return used if used > 0 else 0.0
 
     def set_used(self, used: float, now: float) -> None:
-        self._used, self._at = max(0.0, used), now
+        self._used, self._at = used if used > 0 else 0.0, now
 
     def set_limit(self, per_minute: int | None, now: float) -> None:
         self.set_used(self.used(now), now)

@@ -172,10 +172,12 @@ class Quotas:
 
     def headers(self, tenant: Tenant) -> dict[str, str]:
         """OpenAI's `x-ratelimit-*`. The reset is when the allowance will be whole again."""
-        headers = {}
-        levels = [level for holder in tenant.holders for level in self._levels(holder)]
-        # Of a member's quota and its tenant's, the one with less left comes last, and so stands.
-        for kind, limit, used in sorted(levels, key=lambda level: level[2] - level[1]):
+        headers, levels = {}, self._levels(tenant)
+        if tenant.member is not None:
+            # Of the two quotas of a kind, the one with less left comes last, and so stands.
+            levels += self._levels(tenant.member)
+            levels.sort(key=lambda level: level[2] - level[1])
+        for kind, limit, used in levels:
             headers[f"x-ratelimit-limit-{kind}"] = str(limit)
             headers[f"x-ratelimit-remaining-{kind}"] = str(max(0, int(limit - used + 1e-6)))
             headers[f"x-ratelimit-reset-{kind}"] = _duration(used * 60 / limit)
@@ -191,12 +193,12 @@ class Quotas:
         if not (holder.requests_per_minute or holder.tokens_per_minute):
             return []
         account = (self._lines.get(holder.account) or self._line(holder)).account
-        quotas = (
-            ("requests", holder.requests_per_minute, account.requests),
-            ("tokens", holder.tokens_per_minute, account.tokens),
-        )
-        now = self._clock()
-        return [(kind, limit, bucket.used(now)) for kind, limit, bucket in quotas if limit]
+        levels, now = [], self._clock()
+        if limit := holder.requests_per_minute:
+            levels.append(("requests", limit, account.requests.used(now)))
+        if limit := holder.tokens_per_minute:
+            levels.append(("tokens", limit, account.tokens.used(now)))
+        return levels
 
     def _line(self, holder: Holder) -> QuotaLine:
         line = self._lines.get(holder.account)

@@ -7,6 +7,7 @@ deployment's `secret`, where there is a place to keep one, also hides it from vL
 
 import hashlib
 import hmac
+from functools import lru_cache
 
 from kvgate.settings import Tenant
 
@@ -22,6 +23,11 @@ def scope_of(tenant: Tenant, secret: str) -> str | None:
             key, name = secret, f"tenant\0{tenant.name}"
         case own_secret:
             key, name = own_secret, tenant.name
+    return _digest(key, name)
+
+
+@lru_cache(maxsize=4096)
+def _digest(key: str, name: str) -> str:
     return hmac.digest(key.encode(errors="surrogatepass"), name.encode(), "sha256").hex()
 
 
