@@ -78,14 +78,13 @@ def test_a_cached_prefix_does_not_keep_a_colleague_waiting():
     assert person in one_at_a_time(gate, 15)
 
 
-@pytest.mark.parametrize("limits", [QueueLimits(max_requests=10), QueueLimits(max_bytes=1000)])
-def test_a_full_queue_sheds_its_heaviest_member(limits):
-    gate = Gate(BATCH, max_num_seqs=1, limits=limits)
-    script = [gate.send(100, member="script", num_bytes=100) for _ in range(11)]
+def test_a_full_queue_sheds_its_heaviest_member():
+    gate = Gate(BATCH, max_num_seqs=1, limits=QueueLimits(max_requests=10))
+    script = [gate.send(100, member="script") for _ in range(11)]
     with pytest.raises(Refusal):
-        gate.core.check_room("t", "m", 100, "script")
-    gate.core.check_room("t", "m", 100, "ann")
-    gate.send(100, member="ann", num_bytes=100)
+        gate.core.check_room("t", "m", "script")
+    gate.core.check_room("t", "m", "ann")
+    gate.send(100, member="ann")
     assert list(gate.refused) == script[-1:]
 
 

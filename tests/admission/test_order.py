@@ -1,6 +1,9 @@
 """Who is next, and where."""
 
 from collections import Counter
+from dataclasses import replace
+
+import pytest
 
 from kvgate.admission import Limit, PoolSpec, Priority, QueueLimits, TenantPolicy
 from tests.admission.gate import Gate, text
@@ -333,3 +336,39 @@ def test_in_a_large_fleet_a_request_still_follows_its_prefix_and_all_replicas_fi
         gate.send(100)
     gate.wait(0.1)
     assert len(gate.started) == 120
+
+
+@pytest.mark.parametrize("num_tenants", [1, 20])
+@pytest.mark.parametrize("is_up", [True, False])
+def test_requests_for_a_full_or_dead_replica_hide_none_for_an_idle_one(num_tenants, is_up):
+    tenants = [replace(BATCH, name=f"t{number}") for number in range(num_tenants)]
+    gate = Gate(*tenants, pools="ab", max_num_seqs=1)
+    gate.core.set_available("a", is_up)
+
+    def send_for_adapter():
+        for tenant in tenants * 40:
+            gate.send(10, tenant=tenant.name, pools=frozenset("a"))
+
+    gate.send(10, tenant="t0", pools=frozenset("b"))
+    busy = next(iter(gate.started))
+    send_for_adapter()
+    base = gate.send(10, tenant=tenants[-1].name)
+    send_for_adapter()
+    gate.end(busy)
+    assert gate.started[base].pool == "b"
+
+
+def test_a_conversation_keeps_its_seat_when_its_template_drops_earlier_thinking():
+    gate, history = paused_conversation()
+    rewritten = history[: 60_200 * 4] + text("without thinking", 150)
+    assert gate.started[gate.send(rewritten)].num_cached_tokens > 60_000
+
+
+def test_the_seats_of_many_small_tenants_are_kept_too():
+    tenants = [replace(BATCH, name=f"t{number}") for number in range(30)]
+    gate = Gate(BATCH, *tenants, capacity=100_000)
+    gate.send(100)
+    for tenant in tenants:
+        gate.end(gate.send(2000, tenant=tenant.name))
+    assert gate.send(50_000) not in gate.started
+    assert gate.status.limit is Limit.CONVERSATIONS

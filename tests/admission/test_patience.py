@@ -1,5 +1,8 @@
 """A patient tenant: nothing is refused for the standing wait, and fresh requests may pass."""
 
+import math
+from dataclasses import replace
+
 import pytest
 
 from kvgate.admission import QueueLimits, TenantPolicy
@@ -75,6 +78,40 @@ def test_once_callers_give_up_the_fresh_come_first_even_under_mild_overload():
     assert sum(wait < 2.5 for wait in server.waits[-200:]) > 190
 
 
+@pytest.mark.parametrize("max_requests", [200, 10_000])
+def test_overload_that_outlasts_the_queue_stays_prompt_and_so_does_what_follows(max_requests):
+    server = Server(replace(PATIENT, max_wait_seconds=60), limits=QueueLimits(max_requests))
+    for tick in range(1500):
+        server.tick(2 + tick % 2)
+    assert max(server.waits[100:]) < 2.5
+    assert min(server.arrived_at[r] for r in server.gate.refused) < 3  # the stalest go
+    server.waits.clear()
+    server.arrived_at = dict.fromkeys(server.arrived_at, math.nan)
+    for tick in range(400):
+        server.tick(tick % 2)
+    later = [wait for wait in server.waits if not math.isnan(wait)]
+    assert (len(later), max(later) < 1) == (200, True)
+
+
+@pytest.mark.parametrize("every", [50, 5])
+def test_a_closed_loop_loses_nothing_whoever_hangs_up_beside_it(every):
+    server, leavers = Server(replace(PATIENT, max_wait_seconds=45)), {}
+    server.send(250)
+    for tick in range(2000):
+        if not tick % every:
+            server.send(1)
+            leavers[next(reversed(server.arrived_at))] = server.gate.now
+        num_done = sum(request not in leavers for request in server.gate.started)
+        server.tick()
+        server.send(num_done)
+        for request, at in leavers.items():
+            is_waiting = request in server.arrived_at and request not in server.gate.started
+            if is_waiting and server.gate.now - at > 4:
+                server.gate.core.finish(request, server.gate.now)
+                del server.arrived_at[request]
+    assert not server.gate.refused
+
+
 def test_the_queue_is_bounded_in_requests_and_in_time():
     gate = Gate(PATIENT, max_num_seqs=1, limits=QueueLimits(max_requests=5))
     for _ in range(8):
@@ -147,9 +184,8 @@ def test_a_cold_agent_yields_to_conversations_for_some_refill_times_and_no_longe
     assert agent in gate.started
 
 
-def test_seats_yield_to_a_queue_that_would_miss_its_deadline():
-    gate, _ = seated()
-    first = gate.send(60_000)
-    for _ in range(80):
-        gate.send(60_000)
+def test_conversations_do_not_keep_a_long_queue_past_its_deadlines():
+    gate, history = seated()
+    first, *_ = [gate.send(60_000, max_wait_seconds=100) for _ in range(80)]
+    talk(gate, history, 5)
     assert first in gate.started

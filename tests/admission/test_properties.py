@@ -22,7 +22,7 @@ from kvgate.admission.engine import slices, step_cost
 from kvgate.outcome import Refusal
 from tests.admission.gate import text
 
-LIMITS = QueueLimits(max_requests=12, max_bytes=5000)
+LIMITS = QueueLimits(max_requests=12)
 MODEL_OF = {"a": "m", "b": "m", "c": "n"}
 MAX_CONCURRENT = 6
 
@@ -213,7 +213,6 @@ class World:
         for model in "mn":
             queue = [request for request in queued if request.model == model]
             assert len(queue) <= LIMITS.max_requests
-            assert sum(request.num_bytes for request in queue) <= LIMITS.max_bytes
 
 
 @pytest.mark.filterwarnings("error")
@@ -243,6 +242,6 @@ def test_each_request_has_one_outcome_and_the_ledger_returns_to_zero(seed, monke
         assert not any(model.predicted_wait_seconds.values())
         assert not any(pool.reserved_tokens or pool.num_running for pool in model.engines)
     for scheduler in world.core._schedulers.values():
-        assert not any(len(queue.members) for queue in scheduler.waiting.queues.values())
+        assert not any(map(scheduler.waiting.tree.tenant, scheduler.waiting.queues))
         assert not scheduler.waiting.holds._readings
         assert not scheduler.waiting.holds._front

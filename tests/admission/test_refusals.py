@@ -24,21 +24,14 @@ def test_the_queue_holds_exactly_its_bound_and_the_rest_expire_by_their_deadline
     assert all(refusal.retry_after_seconds >= 1 for refusal in gate.refused.values())
 
 
-def test_queued_bytes_are_bounded():
-    gate = Gate(max_num_seqs=1, limits=QueueLimits(max_bytes=1000))
-    for _ in range(5):
-        gate.send(10, num_bytes=400)
-    assert outcomes(gate) == [Outcome.QUEUE_FULL] * 2
-
-
 @pytest.mark.parametrize("priority", [Priority.STANDARD, Priority.BATCH])
 def test_a_flood_cannot_lock_another_tenant_out(priority):
     tenants = TenantPolicy("t", priority), TenantPolicy("u")
     gate = Gate(*tenants, max_num_seqs=1, limits=QueueLimits(max_requests=3))
     flood = [gate.send(10) for _ in range(4)]
     with pytest.raises(Refusal, match="queue is full"):
-        gate.core.check_room("t", "m", 0)
-    gate.core.check_room("u", "m", 0)
+        gate.core.check_room("t", "m")
+    gate.core.check_room("u", "m")
     gate.send(10, tenant="u")
     assert list(gate.refused) == flood[-1:]
 

@@ -238,6 +238,9 @@ def _entries() -> dict[str, Entry]:
     entries["lasting 2.5x"] = _overload(
         replace(bare, limits=QueueLimits(2000)), RIG_PER_SECOND, 2.5, 420
     )
+    entries["bare mild overload"] = _usual("overload", bare, load=0.55, duration=3)
+    # Conversations under way must not keep the others waiting past their time-outs.
+    entries["hurried agents"] = _usual("agents", replace(bare, timeout_seconds=60), load=2.5)
     leavers = partial(_loop_and_leavers, 160, 4 * RIG_PER_SECOND, 33, 4)
     entries["leavers"] = Entry(leavers, replace(bare, timeout_seconds=50), losses)
     entries["30 minutes at 2.5x"] = _overload(

@@ -51,7 +51,9 @@ class Returns:
 @dataclass(eq=False, slots=True)
 class Seat:
     tenant: str
+    rank: int
     returns: Returns
     released_at: float
     num_prompt_tokens: int
     room: float  # that only this conversation uses
+    is_resumed: bool = False  # its next turn has come

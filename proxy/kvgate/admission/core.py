@@ -109,12 +109,12 @@ class Admission:
         return BUSY_SCRAPE_SECONDS if is_busy else CALM_SCRAPE_SECONDS
 
     def check_room(
-        self, tenant: str, model: str, num_bytes: int, member: str = "", member_weight: float = 1.0
+        self, tenant: str, model: str, member: str = "", member_weight: float = 1.0
     ) -> None:
         """Refuse a request that a full queue would shed, before it costs a count."""
         waiting = self._scheduler(model).waiting
         queue = waiting.queues.get(tenant)
-        if queue and waiting.would_shed(self._limits, queue, member, member_weight, num_bytes):
+        if queue and waiting.would_shed(self._limits, queue, member, member_weight, self._now):
             self._scheduler(model).observer.turned_away(queue.profile.policy.priority)
             raise refusals.queue_full(queue.profile.policy, queue.estimate.wait_seconds(self._now))
 
@@ -152,7 +152,7 @@ class Admission:
                 decisions += scheduler.feed(now)
             if scheduler.feeding:
                 soonest = min(soonest, scheduler.next_feed_at(now))
-            scheduler.observer.polled(now, is_held=bool(scheduler.waiting.shares))
+            scheduler.observer.polled(now, is_held=scheduler.waiting.needs_engines)
         self.next_poll_at = soonest if soonest < math.inf else None
         return decisions
 

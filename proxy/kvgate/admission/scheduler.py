@@ -22,6 +22,7 @@ from kvgate.admission.messages import (
 )
 from kvgate.admission.observer import Observer
 from kvgate.admission.queue.interactive_room import InteractiveRoom
+from kvgate.admission.queue.patience import Exit
 from kvgate.admission.queue.tenant_queue import TenantQueue
 from kvgate.admission.queue.waiting import Waiting
 from kvgate.admission.selection import Choice, Selection
@@ -84,17 +85,15 @@ class Scheduler:
             self._check_wait(ticket, queue, now)
         if policy.priority is Priority.INTERACTIVE:
             self._interactive_room.arrived(self._room(sum(sizes), request), now)
-        if not self.waiting.shares:
+        if not self.waiting.needs_engines:
             self._queued_since = now
-        if not queue:
-            self.waiting.shares.enter(queue)
         if request.shadow:
             request.would_wait_for = would_wait_for(ticket, self._selection(now))
         if request.shadow and found.matches:
             engine = selection.preferred(ticket)[0][0]
             self._start_unqueued(Choice(ticket, engine, found.matches[engine]), selection)
         # With nobody to overtake, the queue's bookkeeping would be most of the cost.
-        elif not (queue or self.waiting.shares) and (placed := selection.place(ticket)):
+        elif not (queue or self.waiting.needs_engines) and (placed := selection.place(ticket)):
             self._start_unqueued(placed, selection)
         else:
             self.waiting.add(ticket, now)
@@ -105,7 +104,7 @@ class Scheduler:
         refused = self._end_waits_in_outage(now)
         while self.waiting and (ticket := self.waiting.most_urgent).deadline <= now:
             refused.append(self._refuse(ticket, self._timeout(ticket, now), now))
-        while shed := self.waiting.overflow(limits):
+        while shed := self.waiting.overflow(limits, now):
             wait = self.waiting.queues[shed.request.tenant].estimate.wait_seconds(now)
             refused.append(self._refuse(shed, refusals.queue_full(shed.profile.policy, wait), now))
         self._plan_poll(now, at_once=bool(refused) or self._has_untried_engines)
@@ -157,7 +156,7 @@ class Scheduler:
         if request in self.running:
             return self._stop(request, now, usage)
         if ticket := self.waiting.tickets.get(request):
-            self._left_queue(ticket, self.waiting.drop(ticket, now), now)
+            self._left_queue(ticket, self.waiting.drop(ticket, now, Exit.GONE), now)
         return Usage(0, 0, 0)
 
     def status(self, now: float) -> ModelStatus:
@@ -246,7 +245,7 @@ class Scheduler:
             self._has_untried_engines = any(e.full_until <= now for e, *_ in selection.verdicts)
         self._apply(selection)
         self.waiting.holds.decided(selection.held, now)
-        self._limit = selection.limit if self.waiting.shares else Limit.TENANT
+        self._limit = selection.limit if self.waiting.needs_engines else Limit.TENANT
         if choice:
             self._start(choice, selection)
         return choice is not None
@@ -256,7 +255,7 @@ class Scheduler:
         self._start(choice, selection)
 
     def _is_backlogged(self, now: float) -> bool:
-        return bool(self.waiting.shares) and now - self._queued_since >= BACKLOG_SECONDS
+        return self.waiting.needs_engines and now - self._queued_since >= BACKLOG_SECONDS
 
     def _start(self, choice: Choice, selection: Selection) -> None:
         ticket, request, engine = choice.ticket, choice.ticket.request, choice.engine
@@ -278,16 +277,15 @@ class Scheduler:
     def _stop(
         self, request: Request, now: float, usage: Usage | None, *, refund_prompt: bool = False
     ) -> Usage:
-        engine, queue = self.running.pop(request), self.waiting.queues[request.tenant]
+        engine = self.running.pop(request)
         self.started.pop(request, None)
         run = engine.ledger.runs[request]
         self.observer.stopping(run, engine, now, served=usage is not None)
         ticket, output_tokens = run.ticket, engine.stop(run, now, usage)
-        queue.num_running -= 1
         self._running_sequences[request.tenant] -= request.num_sequences
         if not self._running_sequences[request.tenant]:
             del self._running_sequences[request.tenant]
-        self.waiting.shares.stopped(queue, ticket, output_tokens or 0, refund_prompt=refund_prompt)
+        self.waiting.stop(ticket, output_tokens or 0, refund_prompt=refund_prompt)
         if output_tokens is None:
             return Usage(0, 0, 0)
         usage = usage or Usage(ticket.num_prompt_tokens, output_tokens, is_estimate=True)
@@ -305,7 +303,7 @@ class Scheduler:
             self._apply(selection)
 
     def _refuse(self, ticket: Ticket, refusal: Refusal, now: float) -> Refuse:
-        self._left_queue(ticket, self.waiting.drop(ticket, now), now)
+        self._left_queue(ticket, self.waiting.drop(ticket, now, Exit.REFUSED), now)
         return Refuse(ticket.request, refusal)
 
     def _end_waits_in_outage(self, now: float) -> list[Decision]:

@@ -1,8 +1,8 @@
 """Who is next, and where: one pass over the front of a model's queue.
 
-The order is guaranteed shares, class, the least served tenant, cached prefixes, and then the turn
-of the tenant's least served member.
-The first request that does not fit an engine blocks it for this pass, so that room gathers for it.
+`Selection.choose` is the whole rule. It tries requests in the order of `_candidates`, and starts
+the first that an engine can take. The first request that an engine cannot take *blocks* it for
+this pass, so that room gathers for that request.
 
 A pass changes neither the queue nor what an engine holds. It keeps what it finds on the way, and
 the scheduler applies that afterwards.
@@ -10,7 +10,7 @@ the scheduler applies that afterwards.
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import chain, islice
 
@@ -18,6 +18,7 @@ from kvgate.admission.conversations import Seat
 from kvgate.admission.engine.group import Engines
 from kvgate.admission.engine.prefix_tree import Match
 from kvgate.admission.engine.state import EngineState, KeptRoom
+from kvgate.admission.fair_tree import Share
 from kvgate.admission.messages import Limit, Request
 from kvgate.admission.queue.interactive_room import MIN_SHARE
 from kvgate.admission.queue.tenant_queue import TenantQueue
@@ -30,10 +31,6 @@ CREDIT_SHARE = 0.125
 LOOKAHEAD_TENANTS = 4
 # A prefix is worth overtaking for, or waiting for, if it saves this share of the prompt.
 WORTHWHILE_SHARE = 0.25
-# A tenant's first request is overtaken for at most this many refill times.
-AGED_REFILLS = 4.0
-# The time to serve a queue in order is a rough figure, and too low a one would lose calls.
-COLD_TIME_MARGIN = 2.5
 # Recomputing a prefix elsewhere also delays others there, and evicts their prefixes.
 HOME_WAIT_RECOMPUTES = 3.0
 MAX_CANDIDATES = 128  # in one pass
@@ -57,25 +54,17 @@ class Lookup:
 
 @dataclass(frozen=True, slots=True)
 class Blocker:
-    """The first request that did not fit an engine. A few may still pass it."""
+    """The first request that an engine could not take."""
 
     ticket: Ticket
-    passed_by_seated: bool = False  # it waits for their seats, so holding them helps nobody
-    passed_by_smaller: bool = False  # the room that it is gathering would otherwise lie idle
-    passed_by_short: bool = False  # of any tenant: it waits for another long prompt, not for room
-
-    def is_final_for(self, ticket: Ticket) -> bool:
-        lenient = self.passed_by_seated or self.passed_by_smaller
-        return not (self.passed_by_short or (lenient and ticket.profile is self.ticket.profile))
+    is_passable: bool  # it is not promoted and lacks room, or it waits for another long prompt
+    is_for_room: bool  # which it has won in its turn, so only its own tenant may use that meanwhile
 
     def lets_pass(self, ticket: Ticket) -> bool:
-        if self.is_final_for(ticket):
-            return False
-        if self.passed_by_short:
-            return 2 * ticket.num_uncached_tokens <= self.ticket.num_uncached_tokens
-        if self.passed_by_seated:
-            return ticket.seat is not None
-        return 2 * ticket.num_prompt_tokens <= self.ticket.num_prompt_tokens
+        """Only what takes little: a turn that has its seat, or half as much as it would itself."""
+        is_small = 2 * ticket.num_uncached_tokens <= self.ticket.num_uncached_tokens
+        is_allowed = ticket.profile is self.ticket.profile or not self.is_for_room
+        return self.is_passable and is_allowed and (is_small or ticket.seat is not None)
 
 
 @dataclass(slots=True)
@@ -102,14 +91,16 @@ class Selection:
         return CREDIT_SHARE * self.engines.available[0].cache.usable_tokens
 
     def choose(self) -> Choice | None:
-        for ticket, aged in islice(self._candidates(), MAX_CANDIDATES):
-            if self._is_over(ticket):
+        for ticket, is_promoted in self._candidates():
+            if len(self.lookups) >= MAX_CANDIDATES or self._is_blocked(None):
                 break
-            if choice := self.place(ticket, aged=aged):
+            if not self._is_blocked(ticket) and (
+                choice := self.place(ticket, is_promoted=is_promoted)
+            ):
                 return choice
         return None
 
-    def place(self, ticket: Ticket, *, aged: bool = False) -> Choice | None:
+    def place(self, ticket: Ticket, *, is_promoted: bool = False) -> Choice | None:
         if not self.within_tenant_limits(ticket):
             return None
         matches = self.look_up(ticket).matches
@@ -119,7 +110,7 @@ class Selection:
             self._hold(ticket, Limit.PREFILL)
             self.awaiting_prefix.append(ticket)
             return None
-        if home and not aged:
+        if home and not is_promoted:
             self.awaiting_home.append(ticket)
             since = self.now if ticket.awaits_home_since is None else ticket.awaits_home_since
             seconds = matches[home].cached_tokens / home.prefill.tokens_per_second
@@ -128,17 +119,19 @@ class Selection:
         for engine in engines:
             blocker = self._blockers.get(engine)
             if blocker is None or blocker.lets_pass(ticket):
-                limit = self.check(ticket, engine, aged=aged)
+                limit = self.check(ticket, engine, is_promoted=is_promoted)
                 if limit is Limit.NOTHING:
                     return Choice(ticket, engine, matches[engine])
                 self._hold(ticket, limit)
-                self._blockers[engine] = self._blocker(ticket, engine, limit, aged)
+                self._blockers[engine] = self._blocker(ticket, engine, limit, is_promoted)
         return None
 
-    def check(self, ticket: Ticket, engine: EngineState, *, aged: bool) -> Limit:
+    def check(self, ticket: Ticket, engine: EngineState, *, is_promoted: bool) -> Limit:
         engine.catch_up(self.now)  # depends on the time alone; engines that nobody asks skip it
         match = self.look_up(ticket).matches[engine]
-        limit, until = engine.limit(ticket, match, self._kept_room(ticket, engine, aged), self.now)
+        limit, until = engine.limit(
+            ticket, match, self._kept_room(ticket, engine, is_promoted), self.now
+        )
         self.verdicts.append((engine, limit, until))
         return limit
 
@@ -193,10 +186,10 @@ class Selection:
             self._least_full[allowed] = self.engines.least_full(allowed, self.now)
         return self._least_full[allowed]
 
-    def _kept_room(self, ticket: Ticket, engine: EngineState, aged: bool) -> KeptRoom:
+    def _kept_room(self, ticket: Ticket, engine: EngineState, is_promoted: bool) -> KeptRoom:
         # A floor's request goes before waiting interactive ones, so it keeps no room for them.
         by_floor = self._by_floor is not None
-        holds_them_up = by_floor and self.waiting.shares.has_interactive
+        holds_them_up = by_floor and self.waiting.tree.classes.first.rank == 0
         share = self.interactive_share if ticket.rank and not holds_them_up else 0.0
         kept = KeptRoom(share, keeps_slots=share > MIN_SHARE, by_floor=by_floor)
         found = self.look_up(ticket)
@@ -205,14 +198,21 @@ class Selection:
             growth = ticket.num_prompt_tokens - found.cached_tokens
             is_small = growth <= MIN_SHARE * engine.cache.usable_tokens
             return KeptRoom(by_floor=kept.by_floor) if is_small else kept
-        if aged or self._is_short_of_time(self.waiting.queues[ticket.request.tenant]):
+        if is_promoted:
             return kept
-        own, seated = self.waiting.queues[ticket.request.tenant], engine.seats.room_by_tenant
-        for tenant in dict.fromkeys(chain(seated, engine.ledger.seated_tenants())):
-            owner = self.waiting.queues.get(tenant)
-            if owner is not None and self._yields_to(own, owner):
-                kept.seated_room += seated.get(tenant, 0)
+        own = self.waiting.queues[ticket.request.tenant]
+        if own is not self._by_floor:
+            kept.seated_room = engine.seats.room_up_to(own.rank)
+        # Looking at every tenant with a seat would make each decision pay for all that have come
+        # and gone. A tenant's own seats matter, and those of the few that hold the most.
+        owners = chain([ticket.request.tenant], engine.seats.largest_owners())
+        for tenant in dict.fromkeys(chain(owners, engine.ledger.seated_tenants())):
+            if (owner := self.waiting.queues.get(tenant)) is None:
+                continue
+            is_counted = own is not self._by_floor and owner.rank <= own.rank
+            if yields := self._yields_to(own, owner):
                 kept.return_chances[tenant] = owner.profile.returns.seat_chance
+            kept.seated_room += (yields - is_counted) * engine.seats.room_of(tenant)
         return kept
 
     def _yields_to(self, queue: TenantQueue, owner: TenantQueue) -> bool:
@@ -221,83 +221,60 @@ class Selection:
             return owner is queue
         if owner.rank != queue.rank:
             return owner.rank < queue.rank
-        return self.waiting.shares.lead(owner, queue) <= self.max_lead
+        tree = self.waiting.tree
+        own, theirs = (tree.tenant(each.profile.policy.name) for each in (queue, owner))
+        return own is None or theirs is None or theirs.lead(own) <= self.max_lead
 
     def _candidates(self) -> Iterator[tuple[Ticket, bool]]:
-        """Tickets in the order to try them, each with whether it is aged."""
-        for queue in islice(self._servable(self.waiting.shares.owed()), LOOKAHEAD_TENANTS):
-            self._by_floor, is_aged = queue, self._is_aged(queue)
-            if not is_aged:
-                yield from ((ticket, False) for ticket in self._overtakers(queue))
-            yield queue.head, is_aged
-        for ranking, by_floor in self.waiting.shares.classes():
-            others = self._servable(ranking)
-            if not (front := list(islice(others, LOOKAHEAD_TENANTS))):
-                continue
-            self._by_floor = front[0] if by_floor else None
-            if by_floor or self._is_aged(front[0]):
-                yield front[0].head, True
-            if by_floor:
-                continue
-            for queue in front:
-                if self.waiting.shares.lead(queue, front[0]) <= self.max_lead:
-                    yield from ((ticket, False) for ticket in self._overtakers(queue))
-            for queue in chain(front, others):
-                if self._goes_cheapest_first(queue):
-                    yield from ((ticket, False) for ticket in queue.cheapest())
-                yield from ((ticket, False) for ticket in queue.in_turn())
+        """Requests in the order to try them, each with whether it is promoted."""
+        tree = self.waiting.tree
+        for share in islice(tree.owed(), LOOKAHEAD_TENANTS):
+            for queue in islice(self._servable(share), 1):
+                self._by_floor = queue
+                yield from self._ahead_of_turn([queue])
+                yield queue.first, False
+        self._by_floor = None
+        for share in tree.classes:
+            others = self._servable(share)
+            front = list(islice(others, LOOKAHEAD_TENANTS))
+            yield from self._ahead_of_turn(front)
+            for queue in chain(front, islice(others, MAX_CANDIDATES)):
+                tickets = queue.in_turn() if queue in front else [queue.first]
+                yield from ((each, False) for each in chain(tickets, queue.first_for_each_pools()))
 
-    def _servable(self, queues: Iterable[TenantQueue]) -> Iterator[TenantQueue]:
-        for queue in queues:
-            if self.within_tenant_limits(queue.head):
+    def _servable(self, share: Share[Ticket]) -> Iterator[TenantQueue]:
+        for tenant in self.waiting.tenants_of(share):
+            if self.within_tenant_limits((queue := self.waiting.queues[tenant.name]).first):
                 yield queue
             else:
                 self.at_own_limit[queue] = None
 
-    def _overtakers(self, queue: TenantQueue) -> Iterator[Ticket]:
-        head = queue.head
-        # Requests that have waited about as long only change the order of the same work.
-        joined_by = (head.arrived_at + self.now) / 2 if self._is_short_of_time(queue) else self.now
-        for ticket in queue.most_cached():
-            if ticket.arrived_at > joined_by:
+    def _ahead_of_turn(self, front: list[TenantQueue]) -> Iterator[tuple[Ticket, bool]]:
+        """The least served tenant's first request if it is promoted, then those with a prefix."""
+        refill_seconds = self.engines.available[0].cache.refill_seconds
+        if front and self.now >= front[0].promoted_at(refill_seconds):
+            yield front[0].first, True
+        for queue in front:
+            if queue.share.lead(front[0].share) > self.max_lead:
                 continue
-            found = self.look_up(ticket)
-            # A prefix that the first request has too, such as a system prompt, earns nothing.
-            advantage = found.cached_tokens - self.look_up(head).cached_tokens
-            worthwhile = advantage >= WORTHWHILE_SHARE * ticket.num_prompt_tokens
-            if ticket is head or found.seat or worthwhile:
-                yield ticket
+            first = queue.first
+            for ticket in queue.most_cached():
+                found = self.look_up(ticket)
+                # A prefix that the first request has too, such as a system prompt, earns nothing.
+                advantage = found.cached_tokens - self.look_up(first).cached_tokens
+                worthwhile = advantage >= WORTHWHILE_SHARE * ticket.num_prompt_tokens
+                if ticket is first or found.seat or worthwhile:
+                    yield ticket, False
 
-    def _goes_cheapest_first(self, queue: TenantQueue) -> bool:
-        """Behind conversations, a whole context waits long for room. A chat need not wait too."""
-        has_conversations = queue.profile.policy.patient and queue.profile.returns.seat_chance > 0
-        return has_conversations and not (queue.is_passing or self._is_short_of_time(queue))
-
-    def _is_aged(self, queue: TenantQueue) -> bool:
-        head, policy = queue.head, queue.profile.policy
-        seconds = (policy.max_wait_seconds if policy.patient else policy.standing_wait_seconds) / 2
-        if refill_seconds := self.engines.available[0].cache.refill_seconds:
-            seconds = min(seconds, AGED_REFILLS * refill_seconds)
-        late = self.now >= head.deadline - (head.deadline - head.arrived_at) / 4
-        return late or self.now - queue.head_since >= seconds
-
-    def _is_short_of_time(self, queue: TenantQueue) -> bool:
-        """Whether conversations under way would keep a patient queue past its deadlines."""
-        if not (queue and queue.profile.policy.patient):
-            return False
-        engines, head = self.engines.available, queue.head
-        answer_tokens = head.profile.lengths.typical_tokens(head.request.max_tokens)
-        seconds = engines[0].cold_seconds(len(queue), queue.num_prompt_tokens, answer_tokens)
-        return self.now + COLD_TIME_MARGIN * seconds / len(engines) >= head.deadline
-
-    def _blocker(self, ticket: Ticket, engine: EngineState, limit: Limit, aged: bool) -> Blocker:
+    def _blocker(
+        self, ticket: Ticket, engine: EngineState, limit: Limit, is_promoted: bool
+    ) -> Blocker:
         if limit is Limit.PREFILL or limit is Limit.PACE:
             cached = self.look_up(ticket).matches[engine].cached_tokens
-            return Blocker(ticket, passed_by_short=engine.compute.awaits_long(ticket, cached))
-        waited = self.now - ticket.arrived_at
-        can_wait = not aged and waited < ticket.profile.policy.standing_wait_seconds
-        return Blocker(ticket, limit is Limit.CONVERSATIONS, can_wait and limit is Limit.KV_CACHE)
+            return Blocker(ticket, engine.compute.awaits_long(ticket, cached), is_for_room=False)
+        return Blocker(ticket, not (is_promoted or limit is Limit.SEQUENCES), is_for_room=True)
 
-    def _is_over(self, ticket: Ticket) -> bool:
-        blockers = map(self._blockers.get, self._nearest(None))
-        return all(blocker and blocker.is_final_for(ticket) for blocker in blockers)
+    def _is_blocked(self, ticket: Ticket | None) -> bool:
+        """Whether every engine that it could go to is. With no ticket, whether they are for all."""
+        blockers = map(self._blockers.get, self._nearest(ticket.request.pools if ticket else None))
+        return all(b and not (b.lets_pass(ticket) if ticket else b.is_passable) for b in blockers)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from kvgate.admission.conversations import Returns, Seat
+from kvgate.admission.fair_tree import Place, Turn
 from kvgate.admission.lengths import AnswerLengths
 from kvgate.admission.messages import Request, TenantPolicy
 
@@ -21,6 +22,11 @@ class Profile:
     lengths: AnswerLengths = field(default_factory=AnswerLengths)
     returns: Returns = field(default_factory=Returns)
 
+    @property
+    def place(self) -> Place:
+        policy = self.policy
+        return Place(policy.priority.rank, policy.name, policy.weight, policy.min_share)
+
     def forecast_output_tokens(self, request: Request) -> int:
         limit = request.max_tokens
         each = limit if request.forced_output else self.lengths.typical_tokens(limit)
@@ -38,6 +44,8 @@ class Ticket:
     num_output_tokens: int  # forecast, over all sequences
     num_cached_tokens: int = 0  # on the best engine, when last looked up
     queued_work: int = 0  # as entered in its queue's backlog
+    pools: frozenset[str] | None = None  # as its request named them when it was queued
+    turn: "Turn[Ticket] | None" = None  # while it runs
     seat: Seat | None = None  # kept for it since its conversation's last turn
     awaits_home_since: float | None = None  # its home is the one engine with its prefix
     has_awaited_prefix: bool = False  # while another request was computing it
@@ -53,9 +61,8 @@ class Ticket:
         return self.num_prompt_tokens - self.num_cached_tokens
 
     @property
-    def cost(self) -> int:
-        """What its tenant is charged as it starts."""
-        return self.num_uncached_tokens + OUTPUT_TOKEN_COST * self.num_output_tokens
+    def place(self) -> Place:
+        return Place(*self.profile.place[:4], self.request.member, self.request.member_weight)
 
     @property
     def work(self) -> int:

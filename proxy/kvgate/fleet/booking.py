@@ -54,8 +54,8 @@ class Bookings:
         finally:
             self.quotas.end_early_charge(charged, stays=stays)
 
-    def check_room(self, tenant: Tenant, member: str, model: str, num_bytes: int) -> None:
-        self.admission.check_room(tenant.name, model, num_bytes, member, tenant.member_weight)
+    def check_room(self, tenant: Tenant, member: str, model: str) -> None:
+        self.admission.check_room(tenant.name, model, member, tenant.member_weight)
 
     def settle(
         self, tenant: Tenant, member: str, model: str, grant: Grant | None, usage: Usage | None

@@ -94,9 +94,9 @@ class Preparer:
         self, exchange: Exchange, tenant: Tenant, parse: Callable[[], Demand]
     ) -> Job:
         demand = parse()
-        name, num_bytes = demand.model, demand.num_bytes
+        name = demand.model
         if target := await self._ready(exchange, tenant, name):
-            counter = self._counter(exchange, tenant, target, num_bytes)
+            counter = self._counter(exchange, tenant, target)
             if counted := counter.count_at_once(demand):
                 return self._job(exchange, tenant, demand, target, counter, counted)
             if counter.places.is_free:
@@ -105,7 +105,7 @@ class Preparer:
                 return self._job(exchange, tenant, demand, target, counter, counted)
         del demand
         target = await self.find(exchange, tenant, name)
-        with await self._counter(exchange, tenant, target, num_bytes).places.take(exchange.caller):
+        with await self._counter(exchange, tenant, target).places.take(exchange.caller):
             return await self._count(exchange, tenant, parse(), target)
 
     async def _large_job(
@@ -123,7 +123,7 @@ class Preparer:
     async def _count(
         self, exchange: Exchange, tenant: Tenant, demand: Demand, target: Target
     ) -> Job:
-        counter = self._counter(exchange, tenant, target, demand.num_bytes)
+        counter = self._counter(exchange, tenant, target)
         counted = await counter.count(demand, exchange.caller)
         return self._job(exchange, tenant, demand, target, counter, counted)
 
@@ -145,15 +145,13 @@ class Preparer:
         exchange.hold(job.num_bytes)
         return job
 
-    def _counter(
-        self, exchange: Exchange, tenant: Tenant, target: Target, num_bytes: int
-    ) -> Counter:
+    def _counter(self, exchange: Exchange, tenant: Tenant, target: Target) -> Counter:
         """Refuses what would be counted in vain."""
         counter = self._fleet.counters.get(target.model)
         if counter is None or not target.reachable:
             raise unavailable(self._fleet)
         if tenant.mode is not Mode.SHADOW:
-            self._bookings.check_room(tenant, exchange.record.member or "", target.model, num_bytes)
+            self._bookings.check_room(tenant, exchange.record.member or "", target.model)
         return counter
 
     async def _in_thread(self, work: Callable[[], T]) -> T:

@@ -70,14 +70,6 @@ class EngineState:
             return self.fullness
         return self.fullness + self.ledger.new_room(ticket, match) / self.capacity
 
-    def cold_seconds(self, num_requests: int, num_prompt_tokens: int, answer_tokens: int) -> float:
-        """About how long it would take to serve these requests with nothing cached."""
-        cap = self.spec.max_num_seqs or self._cap.max_num_seqs or math.inf
-        size_tokens = self.cache.usable_tokens or math.inf
-        batches = max(num_prompt_tokens / size_tokens, num_requests / cap)
-        decode_seconds = batches * answer_tokens * self._steps.decode_seconds
-        return num_prompt_tokens / self.prefill.tokens_per_second + decode_seconds
-
     def limit(
         self, ticket: Ticket, match: Match, kept: KeptRoom, now: float
     ) -> tuple[Limit, float]:
@@ -268,6 +260,8 @@ class EngineState:
     def _keep_seat(self, run: Run, idle_room: float, now: float) -> None:
         ticket, returns = run.ticket, run.ticket.profile.returns
         returns.ended()
-        seat = Seat(ticket.request.tenant, returns, now, ticket.num_prompt_tokens, idle_room)
+        seat = Seat(
+            ticket.request.tenant, ticket.rank, returns, now, ticket.num_prompt_tokens, idle_room
+        )
         self.seats.expire(now)
         self.seats.leave(run.leaves[0], seat, returns.hold_seconds(self.cache.refill_seconds))

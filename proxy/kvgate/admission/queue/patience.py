@@ -1,57 +1,59 @@
-"""Under overload, a patient tenant's fresh requests pass its late ones.
+"""Under overload, a patient tenant's newest request passes its late ones.
 
 A request is *late* once it has waited the standing wait. Serving in order of arrival would make
-everyone late, and refusing would lose the calls of a script that is content to wait.
+everyone late, and refusing would lose the calls of a script that is content to wait. But a closed
+loop, whose workers each wait for an answer, wants order of arrival, and its queue looks just like
+an overload's. Only an excess of arrivals tells them apart, so each pass has to be paid for:
 
-Passing is paid for by excess demand: each arrival earns one credit, each start spends one, and
-passing spends another. So a closed loop, whose arrivals only replace its starts, is served in
-order. At twice the capacity every start is a fresh one. In between, the longest wait is about what
-it would have been in order of arrival.
+- By *excess*. An arrival earns one, a start spends one, and passing spends another. A closed loop's
+  arrivals only replace its starts, so it earns nothing. At twice the capacity every start is a
+  pass. In between, the longest wait is about what it would have been in order of arrival.
+  A caller who hangs up late is worth a few: where most do, order of arrival serves nobody in time.
+- By a *loss*: a late request that the queue had to refuse. Losses are saved up, so that when the
+  overload ends, newcomers still pass the backlog that it leaves. A pass delays the backlog by one
+  request, and so causes one loss at most. That is why a loop cannot be trapped in passing.
 """
 
-from collections import OrderedDict
-from collections.abc import Callable
-from itertools import islice
+from enum import Enum, auto
 
-from kvgate.admission.queue.wait_estimate import STANDING_AIM
-from kvgate.admission.ticket import Ticket
+# One burst must not pay for passing long after it, so excess and its debt are bounded: by this
+# share of the queue, or by a few requests, since starts and arrivals come in bunches.
+EXCESS_SHARE = 0.125
+MIN_EXCESS = 16
+# With this, every start is a pass from a third over the capacity. A loop beside which one caller in
+# ten hangs up waits up to half as long again, and its deadlines still hold: see `_needs_order`.
+HANG_UP_EXCESS = 3
 
-# Credit and debt are bounded by the fresh requests, or by this share of a longer queue. Else one
-# burst would pay for passing long after it.
-CREDIT_QUEUE_SHARE = 0.125
-_MAX_LOOKED_AT = 64  # fresh requests, in search of one whose member may pass
+
+class Exit(Enum):
+    """How a request has left the queue."""
+
+    STARTED = auto()
+    REFUSED = auto()
+    GONE = auto()  # its caller has hung up
 
 
 class Patience:
     def __init__(self) -> None:
-        self.fresh: OrderedDict[Ticket, None] = OrderedDict()  # oldest first
-        self.passing: Ticket | None = None  # it stays first until it leaves, however large it is
-        self._credit = 0.0
+        self._excess = 0.0
+        self._num_losses = 0
 
-    def arrived(self, ticket: Ticket) -> None:
-        self.fresh[ticket] = None
-        self._credit += 1
+    def arrived(self) -> None:
+        self._excess += 1
 
-    def left(self, ticket: Ticket, now: float, num_waiting: int, *, served: bool) -> None:
-        self.fresh.pop(ticket, None)
-        bound = max(len(self.fresh), CREDIT_QUEUE_SHARE * num_waiting)
-        if served:
-            self._credit -= 2 if ticket is self.passing else 1
-        elif _is_late(ticket, now):
-            self._credit = bound  # callers give up, so order of arrival would serve nobody in time
+    def left(self, num_waiting: int, how: Exit, *, is_late: bool) -> None:
+        is_loss = is_late and how is Exit.REFUSED
+        worth = HANG_UP_EXCESS if is_late and how is Exit.GONE else is_loss
+        bound = max(MIN_EXCESS, EXCESS_SHARE * num_waiting)
+        self._excess = min(max(self._excess - 1 + worth, -bound), bound)
+        # At two thirds of the capacity, two newcomers arrive for each late request that is served.
+        self._num_losses = min(self._num_losses + is_loss, 2 * num_waiting)
+
+    def can_pay(self, *, by_excess: bool) -> bool:
+        return bool(self._num_losses) or (by_excess and self._excess >= 1)
+
+    def pay(self, *, by_excess: bool) -> None:
+        if by_excess and self._excess >= 1:
+            self._excess -= 1
         else:
-            self._credit -= 1
-        self._credit = min(max(self._credit, -bound), bound)
-        if ticket is self.passing:
-            self.passing = None
-
-    def choose(self, oldest: Ticket, now: float, may_pass: Callable[[Ticket], bool]) -> None:
-        """The first place in the queue is free."""
-        while self.fresh and _is_late(next(iter(self.fresh)), now):
-            self.fresh.popitem(last=False)
-        if self.fresh and oldest not in self.fresh and self._credit >= 1:
-            self.passing = next(filter(may_pass, islice(self.fresh, _MAX_LOOKED_AT)), None)
-
-
-def _is_late(ticket: Ticket, now: float) -> bool:
-    return now - ticket.arrived_at > STANDING_AIM * ticket.profile.policy.standing_wait_seconds
+            self._num_losses -= 1

@@ -46,17 +46,13 @@ class WaitEstimate:
         if not self._num_waiting:
             self.standing, self._over = False, None
 
-    @property
-    def typical_work(self) -> float:
-        return self.backlog_work / max(1, self._num_waiting)
-
-    def wait_seconds(self, now: float, ahead_work: float | None = None) -> float:
+    def wait_seconds(self, now: float, num_ahead: float | None = None) -> float:
         """For a newcomer, by default behind the whole queue."""
         if not self.backlog_work:
             return 0.0
         self._age(now)
-        typical = self.typical_work
-        ahead = self.backlog_work if ahead_work is None else ahead_work
+        typical = self.backlog_work / self._num_waiting
+        ahead = self.backlog_work if num_ahead is None else num_ahead * typical
         # One more request may be about to start, which keeps a stalled queue's wait finite.
         return (ahead + typical) * self._busy_seconds / (self._served_work + typical)
 
