@@ -60,6 +60,16 @@ def test_tenants_whose_seats_have_lapsed_cost_nothing(count_calls):
     assert not owners
 
 
+def test_tenants_that_have_left_seats_are_not_looked_at_one_by_one(count_calls):
+    tenants = [TenantPolicy(f"t{number}") for number in range(200)]
+    gate = Gate(*tenants, capacity=10**6)
+    for policy in tenants:
+        gate.end(gate.send(100, tenant=policy.name))
+    owners = count_calls(Selection, "_yields_to")
+    assert gate.send(10, tenant="t0") in gate.started
+    assert 0 < len(owners) <= 5
+
+
 def test_a_removed_tenant_is_served_to_its_end_and_then_forgotten():
     gate = Gate(TenantPolicy("t"), TenantPolicy("u"))
     gate.core.configure([TenantPolicy("u")], QueueLimits())

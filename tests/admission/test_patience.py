@@ -87,8 +87,8 @@ def test_overload_that_outlasts_the_queue_stays_prompt_and_so_does_what_follows(
     assert min(server.arrived_at[r] for r in server.gate.refused) < 3  # the stalest go
     server.waits.clear()
     server.arrived_at = dict.fromkeys(server.arrived_at, math.nan)
-    for tick in range(400):
-        server.tick(tick % 2)
+    for tick in range(405):
+        server.tick(tick % 2 * (tick < 400))
     later = [wait for wait in server.waits if not math.isnan(wait)]
     assert (len(later), max(later) < 1) == (200, True)
 

@@ -3,12 +3,13 @@
 import argparse
 from pathlib import Path
 
+from kvgate_loadtest.harness.ablation import ablation
 from kvgate_loadtest.harness.defaults import clients, layouts
 from kvgate_loadtest.harness.measure import yardstick
 from kvgate_loadtest.harness.pace import agreement, pace
 from kvgate_loadtest.harness.scaling import scaling
 from kvgate_loadtest.harness.search import search
-from kvgate_loadtest.harness.studies import Options, ablation, fairness, harm, sizes, workloads
+from kvgate_loadtest.harness.studies import Options, fairness, harm, sizes, workloads
 from kvgate_loadtest.harness.teams import members, shares
 from kvgate_loadtest.jsonl import InputError
 

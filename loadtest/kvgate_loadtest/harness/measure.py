@@ -64,12 +64,12 @@ def yardstick(options: Options) -> Rows:
 
 
 def _cell(figure: str, before: float | None, after: float) -> str:
-    text = f"{figure} {_number(after)}"
-    if before is None or _number(before) == _number(after):
+    text = f"{figure} {number(after)}"
+    if before is None or number(before) == number(after):
         return text
     mark = ("", ", better", ", WORSE")[verdict(figure, before, after)]
-    return f"{text} (was {_number(before)}{mark})"
+    return f"{text} (was {number(before)}{mark})"
 
 
-def _number(value: float) -> str:
+def number(value: float) -> str:
     return f"{value / 1000:.0f}k" if value >= 100_000 else f"{value:.{3 if value < 100 else 5}g}"

@@ -1,22 +1,11 @@
 """Experiments on the policy. Each yields the rows of a table, the headings first."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
-from unittest.mock import patch
 
 from kvgate.admission import Priority, TenantPolicy
-from kvgate.admission.conversations import Returns
-from kvgate.admission.engine.compute import Compute
-from kvgate.admission.engine.forecast import Peak
-from kvgate.admission.engine.ledger import Ledger
-from kvgate.admission.engine.prefix_tree import Match
-from kvgate.admission.queue.interactive_room import InteractiveRoom
-from kvgate.admission.queue.tenant_queue import TenantQueue
-from kvgate.admission.queue.wait_estimate import WaitEstimate
-from kvgate.admission.ticket import Ticket
 from kvgate_loadtest.harness.engines import HUGE_CACHE, LONG_WINDOW
 from kvgate_loadtest.harness.simulation import Report, Setup, simulate
 from kvgate_loadtest.results import Result, Status, summarise, summarise_by_tenant
@@ -78,43 +67,6 @@ def workloads(options: Options) -> Rows:
     for name in RIG_WORKLOADS:
         setup = Setup(LONG_WINDOW) if name == "long_prompts" else Setup()
         yield name, *(_measure(name, each, seeds) for each in (replace(setup, tenants=None), setup))
-
-
-def _no_growth(ledger: Ledger, ticket: Ticket, match: Match, *_: object) -> Peak:
-    return Peak(*[ledger.room + ledger.new_room(ticket, match)] * 2)
-
-
-def _full_growth(ledger: Ledger, ticket: Ticket, match: Match, *_: object) -> Peak:
-    return Peak(*[ledger.worst_case_room(ticket, match)] * 2)
-
-
-def ablation(options: Options) -> Rows:
-    """Each mechanism turned off, on the workload that needs it."""
-    seeds = options.seeds
-    changes: list[tuple[str, str, AbstractContextManager[object]]] = [
-        ("Forecast (prompts only)", "reasoning", patch.object(Ledger, "peak", _no_growth)),
-        (
-            "Forecast (whole limits)",
-            "overload",
-            patch.object(Ledger, "peak", _full_growth),
-        ),
-        (
-            "Prefill window",
-            "neighbour",
-            patch.object(Compute, "_excess_prefill", lambda *_, **__: 0),
-        ),
-        ("Interactive room", "neighbour", patch.object(InteractiveRoom, "share", lambda *_: 0)),
-        ("Prefix order", "documents", patch.object(TenantQueue, "most_cached", lambda _: [])),
-        ("Seats", "agents", patch.object(Returns, "hold_seconds", lambda *_: 0)),
-        ("Early refusal", "overload", patch.object(WaitEstimate, "wait_seconds", lambda *_: 0)),
-    ]
-    yield "Turned off", "Workload", "Without it", "With it"
-    for name, workload, change in changes:
-        figures = []
-        for context in (change, nullcontext()):
-            with context:
-                figures.append(_measure(workload, Setup(), seeds))
-        yield name, workload, *figures
 
 
 def sizes(options: Options) -> Rows:

@@ -9,6 +9,7 @@ from kvgate.admission import QueueLimits
 from kvgate_loadtest.harness.defaults import loop
 from kvgate_loadtest.harness.engines import GEMMA3, GPTOSS, H100, H100_70B, LONG_WINDOW, QWEN3NEXT
 from kvgate_loadtest.harness.simulation import NO_SETTINGS, Report, Setup
+from kvgate_loadtest.harness.teams import with_names
 from kvgate_loadtest.results import Result, Status, quantile, summarise, summarise_by_tenant
 from kvgate_loadtest.sim.config import EngineConfig
 from kvgate_loadtest.sim.layout import parse_layout
@@ -172,6 +173,9 @@ def _entries() -> dict[str, Entry]:
         entries[f"plain {name}"] = _usual(name, replace(bare, stream=False))
     for name in "documents", "agents", "overload":
         entries[f"two replicas {name}"] = _usual(name, Setup(num_replicas=2), load=2)
+    entries["named documents"] = Entry(
+        lambda seed: with_names(build("documents", seed=seed), 10), bare, by_tenant
+    )
     for layout, engine in {"gemma3": GEMMA3, "gptoss": GPTOSS, "qwen3next": QWEN3NEXT}.items():
         for name in "summaries" if layout == "gptoss" else "reasoning", "agents":
             entries[f"{layout} {name}"] = _usual(name, replace(bare, engine=engine))

@@ -94,9 +94,9 @@ class Selection:
         for ticket, is_promoted in self._candidates():
             if len(self.lookups) >= MAX_CANDIDATES or self._is_blocked(None):
                 break
-            if not self._is_blocked(ticket) and (
-                choice := self.place(ticket, is_promoted=is_promoted)
-            ):
+            if self._is_blocked(ticket):
+                continue
+            if choice := self.place(ticket, is_promoted=is_promoted):
                 return choice
         return None
 
@@ -205,7 +205,8 @@ class Selection:
             kept.seated_room = engine.seats.room_up_to(own.rank)
         # Looking at every tenant with a seat would make each decision pay for all that have come
         # and gone. A tenant's own seats matter, and those of the few that hold the most.
-        owners = chain([ticket.request.tenant], engine.seats.largest_owners())
+        owners = [*engine.seats.largest_owners()]
+        owners += [ticket.request.tenant] * bool(engine.seats.room_of(ticket.request.tenant))
         for tenant in dict.fromkeys(chain(owners, engine.ledger.seated_tenants())):
             if (owner := self.waiting.queues.get(tenant)) is None:
                 continue
