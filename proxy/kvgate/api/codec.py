@@ -53,7 +53,7 @@ class Body(dict[str, Any]):
         self._decoded: dict[str, Any] = {}
 
     def __getitem__(self, name: str) -> Any:
-        value = super().__getitem__(name)
+        value = dict.__getitem__(self, name)
         if type(value) is not Raw:
             return value
         if name not in self._decoded:
@@ -86,7 +86,7 @@ class Body(dict[str, Any]):
 
     def pieces(self) -> list[Piece]:
         """Its JSON, with no copy made of a large field."""
-        if not any(map(_is_large, self.values())):
+        if sum([len(value) for value in self.values() if type(value) is Raw]) <= _UNCOPIED_BYTES:
             return [dump_body(self)]
         pieces: list[Piece] = []
         for is_large, fields in groupby(self.items(), lambda field: _is_large(field[1])):
@@ -145,7 +145,7 @@ def _decode(decoder: msgspec.json.Decoder[Any], text: Piece | Raw) -> Any:
 
 def _check_items(raw: bytes) -> None:
     """Counts the marks that stand outside strings, a part at a time so that other threads run."""
-    if len(raw) <= min(most for _, most in MAX_ITEMS.values()):
+    if len(raw) <= min([most for _, most in MAX_ITEMS.values()]):
         return
     counts = dict.fromkeys(MAX_ITEMS, 0)
     start, is_in_string = 0, False

@@ -37,7 +37,9 @@ def required(holder: Json, key: str, kind: type[T], where: str = "") -> T:
 
 
 def optional(holder: Json, key: str, kind: type[T], where: str = "") -> T | None:
-    return None if holder.get(key) is None else required(holder, key, kind, where)
+    if key not in holder or (value := holder[key]) is None:
+        return None
+    return value if isinstance(value, kind) else required(holder, key, kind, where)
 
 
 def as_object(value: Any) -> Json:
@@ -48,15 +50,16 @@ def objects(value: Any, param: str) -> list[Json]:
     """An array of objects, which may be left out."""
     if value is None:
         return []
-    if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
+    if not isinstance(value, list) or not {dict}.issuperset(map(type, value)):
         raise must_be("an array of objects", param)
     return value
 
 
 def take_int(holder: Json, key: str, *, minimum: int) -> int | None:
-    value = holder.get(key)
-    if value is None:
-        holder.pop(key, None)
+    if key not in holder:
+        return None
+    if (value := holder[key]) is None:
+        del holder[key]
         return None
     if isinstance(value, str) and (match := _INTEGER.fullmatch(value)):
         value = int(match[1])
@@ -69,9 +72,10 @@ def take_int(holder: Json, key: str, *, minimum: int) -> int | None:
 
 
 def take_bool(holder: Json, key: str, default: bool = False) -> bool:
-    value = holder.get(key)
-    if value is None:
-        holder.pop(key, None)
+    if key not in holder:
+        return default
+    if (value := holder[key]) is None:
+        del holder[key]
         return default
     if isinstance(value, str):
         value = value.lower()

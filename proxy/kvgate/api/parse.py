@@ -185,8 +185,9 @@ def read_stream_options(demand: Demand) -> None:
     demand.wants_ids = take_bool(body, "return_token_ids")
     # With ids, vLLM echoes no text. Where reasoning is hidden, it gives none.
     demand.offers_ids = not take_bool(body, "echo")
-    with _left_to_vllm():
-        demand.offers_ids &= take_bool(body, "include_reasoning", default=True)
+    if "include_reasoning" in body:
+        with _left_to_vllm():
+            demand.offers_ids &= take_bool(body, "include_reasoning", default=True)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import cached_property
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,19 +43,19 @@ class Api(StrEnum):
     TOKENIZE = "/tokenize"
     DETOKENIZE = "/detokenize"
 
-    @property
+    @cached_property
     def wire(self) -> Format:
         return _FORMATS[self]
 
-    @property
+    @cached_property
     def uses_engine(self) -> bool:
         return _FORMATS[self].prompt_field is not None
 
-    @property
+    @cached_property
     def streams(self) -> bool:
         return self.generates and self is not Api.CHAT_BATCH
 
-    @property
+    @cached_property
     def generates(self) -> bool:
         return bool(_FORMATS[self].limit_fields)
 

@@ -13,7 +13,7 @@ from kvgate.api.demand import Demand
 from kvgate.api.errors import ANTHROPIC_ERROR_TYPES
 from kvgate.api.fields import Json, as_object
 from kvgate.api.output import Output
-from kvgate.api.usage import is_given_up, limit_cached, load_object, read_usage, rewritten
+from kvgate.api.usage import GIVEN_UP, limit_cached, load_object, read_usage, rewritten
 
 _EVENT_END = re.compile(rb"\n\r?\n")
 _DATA_LINE = re.compile(rb"^data: ?([^\r\n]*)", re.MULTILINE)
@@ -84,16 +84,18 @@ class StreamReader:
         buffer = self._partial_event
         searched = max(0, len(buffer) - 2)
         buffer += chunk
-        events, start = [], 0
-        for end in [match.end() for match in _EVENT_END.finditer(buffer, searched)]:
-            events.append(bytes(buffer[start:end]))
-            start = end
+        passed, start = [], 0
+        for match in _EVENT_END.finditer(buffer, searched):
+            event, start = bytes(buffer[start : match.end()]), match.end()
+            passed.append(self._ordinary(event) or self._read(event))
         del buffer[:start]
-        return b"".join([self._ordinary(event) or self._read(event) for event in events])
+        return b"".join(passed)
 
     def _read(self, event: bytes) -> bytes:
         """Takes note of one event, and gives it as the client is to get it."""
-        event, num_prompt_ids = self._without_prompt_ids(event)
+        num_prompt_ids = 0
+        if self._hides_ids and self._delta_mark is None and _PROMPT_IDS in event:
+            event, num_prompt_ids = _without_prompt_ids(event)
         data = b"\n".join(_DATA_LINE.findall(event))
         if not data:
             return event  # a keep-alive comment
@@ -106,7 +108,6 @@ class StreamReader:
         elif self._delta_mark is not None:
             self._read_typed_event(payload, data)
         elif choices := _choices(payload):
-            self.gave_up |= is_given_up(payload)
             self._read_choices(payload, choices, data, num_prompt_ids)
             if self._hides_ids and all(map(_has_only_ids, choices)):
                 return b""  # vLLM would not have sent it to the client
@@ -121,25 +122,19 @@ class StreamReader:
             return event[: line.start(1)] + rewritten(payload, data) + event[line.end(1) :]
         return event
 
-    def _without_prompt_ids(self, event: bytes) -> tuple[bytes, int]:
-        """Parsing those of a long prompt would cost as much as all the rest of its request."""
-        start = event.find(_PROMPT_IDS) if self._hides_ids and self._delta_mark is None else -1
-        if start < 0 or (end := event.find(b"]", start)) < 0:
-            return event, 0
-        return event[:start] + event[end + 1 :], event.count(b",", start, end)
-
     def _read_choices(
         self, payload: Json, choices: list[Json], data: bytes, num_prompt_ids: int
     ) -> None:
         output, told_before = self.output, self.output.num_told_tokens
         for choice in choices:
+            self.gave_up |= choice.get("finish_reason") in GIVEN_UP
             index = choice["index"] if isinstance(choice.get("index"), int) else 0
             prompt_ids = payload.get("prompt_token_ids") or choice.get("prompt_token_ids")
             if num_tokens := len(prompt_ids) if isinstance(prompt_ids, list) else num_prompt_ids:
                 output.add_prompt(index // self._n, num_tokens)
             if isinstance(ids := choice.get("token_ids"), list):
                 output.num_told_tokens += len(ids)
-        if usage := read_usage(self._api, payload.get("usage")):
+        if payload.get("usage") and (usage := read_usage(self._api, payload["usage"])):
             self._usage_so_far = payload["usage"]
             output.add_running_usage(index, index // self._n, usage)
         if output.num_told_tokens > told_before or (not told_before and output.add_text(data)):
@@ -148,11 +143,16 @@ class StreamReader:
         output.has_begun |= self._hides_tokens or output.num_events > 0 or b'"tool_calls"' in data
 
     def _take_out_ours(self, payload: Json, choices: list[Json]) -> bool:
-        ours = [(payload, "usage")] if self._hides_running_usage else []
-        if self._hides_ids:
-            keys = ("token_ids", "prompt_token_ids")
-            ours += [(holder, key) for holder in (payload, *choices) for key in keys]
-        return bool([holder.pop(key) for holder, key in ours if holder.get(key) is not None])
+        is_changed = False
+        if self._hides_running_usage and payload.get("usage") is not None:
+            is_changed = True
+            del payload["usage"]
+        for holder in (payload, *choices) if self._hides_ids else ():
+            for key in "token_ids", "prompt_token_ids":
+                if key in holder and holder[key] is not None:
+                    is_changed = True
+                    del holder[key]
+        return is_changed
 
     def _read_typed_event(self, payload: Json, data: bytes) -> None:
         kind, output = str(payload.get("type")), self.output
@@ -183,6 +183,14 @@ class StreamReader:
         self.done = True
         if self.error is None and self.usage is None:
             self.usage = read_usage(self._api, self._usage_so_far)
+
+
+def _without_prompt_ids(event: bytes) -> tuple[bytes, int]:
+    """Parsing those of a long prompt would cost as much as all the rest of its request."""
+    start = event.find(_PROMPT_IDS)
+    if (end := event.find(b"]", start)) < 0:
+        return event, 0
+    return event[:start] + event[end + 1 :], event.count(b",", start, end)
 
 
 def _choices(payload: Json) -> list[Json]:

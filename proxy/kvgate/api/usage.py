@@ -10,6 +10,7 @@ from kvgate.admission.messages import Usage
 from kvgate.api.fields import Json, as_object
 from kvgate.api.routes import Api
 
+GIVEN_UP = ("abort", "error")  # the reasons for an end that are the engine's own
 _MAX_USAGE_BYTES = 4096
 _MAX_KEY_BYTES = 32
 _MAX_TOKENS = 1 << 32  # no real count is higher, and sums of counts must fit in 64 bits
@@ -34,7 +35,7 @@ def engine_gave_up(data: bytes) -> bool:
 
 def is_given_up(reply: Json) -> bool:
     if isinstance(choices := reply.get("choices"), list):
-        return any(as_object(each).get("finish_reason") in ("abort", "error") for each in choices)
+        return any(as_object(each).get("finish_reason") in GIVEN_UP for each in choices)
     if reply.get("type") == "message":
         return reply.get("stop_reason") is None
     return reply.get("status") in ("cancelled", "failed")
@@ -143,9 +144,10 @@ def _limit_cached(api: Api, usage: Json, max_tokens: int) -> bool:
 def load_object(data: bytes) -> Json:
     """Empty if `data` is not a JSON object: a reply that we cannot read is still relayed."""
     try:
-        return as_object(orjson.loads(data))
+        value = orjson.loads(data)
     except orjson.JSONDecodeError:
         return {}
+    return value if type(value) is dict else {}
 
 
 def _holder(api: Api | None) -> str:

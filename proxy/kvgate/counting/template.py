@@ -69,7 +69,7 @@ class _Variant:
             wants_parts(tree),
             has_developer='"developer"' in source or "'developer'" in source,
             variables=_ALWAYS_PASSED | jinja2.meta.find_undeclared_variables(tree),
-            compiled=compile_template(source) if compile_template else None,
+            compiled=_quickened(compile_template(source)) if compile_template else None,
         )
 
 
@@ -158,6 +158,22 @@ class ChatTemplate:
             return None
 
 
+def _quickened(template: jinja2.Template) -> jinja2.Template:
+    """Jinja spends as long on these two as on rendering a short chat."""
+    template.globals = dict(template.globals)  # a chain of mappings, copied for each render
+    sandbox: Any = template.environment
+    is_safe, safe = type(sandbox).is_safe_attribute, set[tuple[type, str]]()
+
+    def is_safe_attribute(holder: Any, name: str, value: Any) -> bool:
+        """The sandbox judges by the holder's type and the name alone."""
+        if (type(holder), name) not in safe and is_safe(sandbox, holder, name, value):
+            safe.add((type(holder), name))
+        return (type(holder), name) in safe
+
+    sandbox.is_safe_attribute = is_safe_attribute
+    return template
+
+
 def _variables(options: Json) -> Json:
     """`tools`, then the request's own variables, then its other top-level fields. Later wins."""
     fields = dict(options)
@@ -166,7 +182,7 @@ def _variables(options: Json) -> Json:
     if "reasoning_effort" in fields and "enable_thinking" not in given:
         fields["enable_thinking"] = fields["reasoning_effort"] != "none"
     for layer in (given, fields):
-        variables.update((k, v) for k, v in layer.items() if v is not None and v != "auto")
+        variables |= {k: v for k, v in layer.items() if v is not None and v != "auto"}
     return variables
 
 

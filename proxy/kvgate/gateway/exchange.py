@@ -71,6 +71,7 @@ class Exchange:
         self.since = self.arrived_at
         self.trace: Trace | None = None
         self._step_began_at = self.arrived_at
+        self._protocol = http.protocol
         self._is_chunked = False
         self._task = asyncio.current_task()
         self._interruption: Exception | None = None
@@ -130,7 +131,7 @@ class Exchange:
 
     def write(self, data: bytes) -> None:
         """Straight to the socket, past aiohttp's coroutines. The headers must have left."""
-        if (transport := self.http.protocol.transport) is None or transport.is_closing():
+        if (transport := self._protocol.transport) is None or transport.is_closing():
             raise ClientGone
         transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._is_chunked else data)
 

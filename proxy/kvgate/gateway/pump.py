@@ -4,7 +4,7 @@ from time import monotonic
 
 from aiohttp import web
 
-from kvgate.api import StreamReader
+from kvgate.api import Output, StreamReader
 from kvgate.gateway.exchange import Awaiting, ClientGone, Exchange
 from kvgate.upstream import Connection, Engine
 
@@ -16,7 +16,7 @@ class Pump:
         self._exchange, self._engine = exchange, engine
         self._upstream, self._reader = upstream, reader
         self._client = exchange.http.protocol
-        self._num_events = -1
+        self._num_events, self._longest_gap_seconds = 0, 0.0
 
     async def run(self, response: web.StreamResponse, opening: bytes) -> None:
         exchange, upstream = self._exchange, self._upstream
@@ -24,7 +24,9 @@ class Pump:
             exchange.last_bytes = opening
         elif opening:
             await write_to_client(exchange, response, opening)
-        self._note_output(monotonic())
+        if self._reader.output.has_begun:
+            exchange.record.first_token_ms = exchange.elapsed_ms()
+        self._note_output(self._reader.output, monotonic())
         while not upstream.is_read:
             exchange.awaiting = Awaiting.UPSTREAM
             await upstream.pipe(self._pass_on)
@@ -33,28 +35,29 @@ class Pump:
 
     def _pass_on(self, chunk: bytes) -> bool:
         """Runs in the upstream connection's callback."""
-        reader, now = self._reader, monotonic()
+        exchange, reader, now = self._exchange, self._reader, monotonic()
         data = reader.feed(chunk)
         if reader.done and self._upstream.is_complete:
-            self._exchange.last_bytes = data  # one write, with the end of the response
+            exchange.last_bytes = data  # one write, with the end of the response
         elif data:
-            self._exchange.write(data)
-            self._exchange.sent_at = now
-        if reader.output.num_events != self._num_events:  # a keep-alive comment is not output
-            self._note_output(now)
+            exchange.write(data)
+            exchange.sent_at = now
+        if (output := reader.output).num_events != self._num_events:  # else it was a keep-alive
+            if now - exchange.since > self._longest_gap_seconds:
+                self._note_gap(now - exchange.since)
+            self._note_output(output, now)
         return not self._client.writing_paused
 
-    def _note_output(self, now: float) -> None:
-        exchange, output = self._exchange, self._reader.output
-        record = exchange.record
-        if self._num_events < 0:
-            record.first_token_ms = exchange.elapsed_ms() if output.has_begun else None
-        elif (gap_ms := (now - exchange.since) * 1000) > (record.longest_gap_ms or 0):
-            record.longest_gap_ms = None if exchange.may_be_silent else round(gap_ms, 1)
+    def _note_gap(self, seconds: float) -> None:
+        self._longest_gap_seconds = seconds
+        if not self._exchange.may_be_silent:
+            self._exchange.record.longest_gap_ms = round(seconds * 1000, 1)
+
+    def _note_output(self, output: Output, now: float) -> None:
         self._num_events = output.num_events
-        self._engine.progress_at = exchange.since = now
-        if exchange.booking is not None:
-            exchange.booking.advance(output.num_told_tokens or output.num_tokens)
+        self._engine.progress_at = self._exchange.since = now
+        if (booking := self._exchange.booking) is not None:
+            booking.advance(output.num_told_tokens or output.num_tokens)
 
 
 async def write_to_client(exchange: Exchange, response: web.StreamResponse, data: bytes) -> None:

@@ -15,10 +15,9 @@ class Tally:
         self._minute = 0
 
     def add(self, now: float) -> None:
-        minute = int(now // 60)
-        if passed := min(minute - self._minute, _NUM_MINUTES):
+        if (minute := int(now // 60)) != self._minute:
+            passed, self._minute = min(minute - self._minute, _NUM_MINUTES), minute
             self._counts = self._counts[passed:] + _ZEROS[:passed]
-        self._minute = minute
         self._counts[-1] += 1
 
     def between(self, begin: float, end: float) -> int:

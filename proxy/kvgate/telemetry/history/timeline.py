@@ -16,9 +16,8 @@ class _Quantiles:
     def __init__(self) -> None:
         self._counts: Counter[int] = Counter()
 
-    def add(self, milliseconds: float | None) -> None:
-        if milliseconds is not None:
-            self._counts[round(_BINS_PER_DOUBLING * math.log2(max(milliseconds, 0.1)))] += 1
+    def add(self, milliseconds: float) -> None:
+        self._counts[round(_BINS_PER_DOUBLING * math.log2(max(milliseconds, 0.1)))] += 1
 
     def seconds(self, share: float) -> float | None:
         left = share * self._counts.total()
@@ -67,8 +66,10 @@ class Timeline:
     def add(self, record: Record, kind: str, now: float) -> None:
         step = self._step_at(now)
         step.ended[kind] += 1
-        step.first_token.add(record.first_token_ms)
-        step.token_gap.add(record.token_gap_ms)
+        if record.first_token_ms is not None:
+            step.first_token.add(record.first_token_ms)
+        if record.token_gap_ms is not None:
+            step.token_gap.add(record.token_gap_ms)
 
     def sample(self, status: Status, limits: set[str], now: float) -> None:
         step = self._step_at(now)
