@@ -47,7 +47,7 @@ spec:
             matchLabels: {app.kubernetes.io/name: kvgate}
       containers:
         - name: kvgate
-          image: kvgate:0.1.0
+          image: kvgate:0.2.0
           args: [serve, --config, /etc/kvgate/kvgate.yaml]
           ports:
             - {name: http, containerPort: 8080}
