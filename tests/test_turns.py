@@ -49,6 +49,20 @@ async def test_turns_are_shared_by_weight_and_floor(favoured, other, cost, share
     assert order[:200].count(favoured) / 200 == pytest.approx(share, abs=0.02)
 
 
+async def test_a_tenant_that_waits_takes_on_a_new_class():
+    turns, order = Turns(0), []
+
+    async def work(tenant, rank):
+        with await turns.take(Caller(Place(rank, tenant))):
+            order.append(tenant)
+
+    tasks = [asyncio.create_task(work(*each)) for each in [("a", 1), ("b", 2), ("b", 0)]]
+    await asyncio.sleep(0)
+    turns.give_back()
+    await asyncio.gather(*tasks)
+    assert order == ["b", "b", "a"]
+
+
 async def test_a_wait_ends_at_the_deadline_with_its_cause():
     with pytest.raises(Refusal, match="Busy") as raised:
         await Turns(0, "Busy").take(Caller(arrived_at=-9, deadline=0))

@@ -67,6 +67,7 @@ class Line(Generic[W]):
 
     def join(self, waiter: W) -> None:
         """`wait` or `leave` must follow."""
+        self._tree.move(waiter.caller.place)  # a reload may have changed its tenant's
         self._tree.add(waiter, waiter.caller.place)
         self.is_empty = False
 

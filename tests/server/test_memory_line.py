@@ -84,3 +84,13 @@ async def test_callers_whose_hang_up_is_stuck_behind_their_bodies_give_way(start
     vllm.behaviour = do.answer()
     vllm.release()
     assert {reply.status for reply in await asyncio.gather(*live)} == {200}
+
+
+async def test_a_body_that_waits_holds_only_its_first_read(start_gate, vllm, flood):
+    gate = await start_gate(vllm, limits=LIMITS)
+    vllm.behaviour = do.held()
+    await flood(gate, "", 2, 2_900_000)
+    await until(lambda: len(vllm.calls) == 2)
+    held_bytes = gate.proxy.memory.num_bytes
+    await flood(gate, "", 10, 2_900_000)
+    assert gate.proxy.memory.num_bytes - held_bytes == 10 * (64 << 10)

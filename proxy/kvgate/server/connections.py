@@ -21,6 +21,10 @@ MAX_HEAVY_BYTES = 32 << 20
 MAX_TURN_BYTES = 16 << 20
 # A connection that has been idle for less may have sent a request that is not read yet.
 MIN_IDLE_SECONDS = 0.25
+FIRST_READ_BYTES = 64 << 10
+# All connections read into this, since each read is copied out before the next.
+_BUFFER = memoryview(bytearray(256 << 10))
+_FIRST_BUFFER = _BUFFER[:FIRST_READ_BYTES]
 _BYTES_PER_LINE = 300  # the Python objects of one header
 _MAX_LINES = 4096
 _HUNG_UP = getattr(select, "POLLRDHUP", select.POLLHUP)  # only Linux has the first
@@ -187,3 +191,32 @@ class Connection(RequestHandler):
         self._port.idle.pop(self, None)
         self._port.unfinished.pop(self, None)
         self._port.weigh(self, 0)
+
+
+class Reader(asyncio.BufferedProtocol):
+    """Stands between a socket and its `Connection`, to read little of a request at first.
+
+    Whatever has been read of a body that must wait for memory is held meanwhile. The event loop
+    would read 256 KiB at once, and then a quarter as many requests could wait.
+    """
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return _BUFFER if self._connection._request_in_progress else _FIRST_BUFFER
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self._connection.data_received(_BUFFER[:nbytes].tobytes())
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._connection.connection_made(transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._connection.connection_lost(exc)
+
+    def pause_writing(self) -> None:
+        self._connection.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._connection.resume_writing()

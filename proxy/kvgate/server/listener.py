@@ -12,7 +12,7 @@ from time import monotonic
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from kvgate.server.connections import Connections, Handler
+from kvgate.server.connections import FIRST_READ_BYTES, Connections, Handler, Reader
 
 SWEEP_SECONDS = 0.5
 _BACKLOG = 4096  # aiohttp's 128 would drop a burst of connections before admission saw it
@@ -23,7 +23,8 @@ _OTHER_FILES = 64  # logs, the store, scrapes and the admin port
 # Longer than load balancers keep a connection, so that theirs is the side that closes it.
 _IDLE_CONNECTION_SECONDS = 620.0
 _MAX_HEADER_BYTES = 32 << 10
-_UNREAD_BYTES = 32 << 10  # reading pauses at twice this
+# Reading pauses at twice this, which a full first read passes even after long headers.
+_UNREAD_BYTES = FIRST_READ_BYTES * 3 // 8
 _CLOSE_SECONDS = 0.5  # draining is over by the time a port closes
 
 
@@ -122,7 +123,7 @@ async def _accept(connections: Connections, listener: socket.socket) -> None:
 async def _start(connections: Connections, client: socket.socket) -> None:
     connection = connections()
     try:
-        await asyncio.get_running_loop().connect_accepted_socket(lambda: connection, client)
+        await asyncio.get_running_loop().connect_accepted_socket(lambda: Reader(connection), client)
     except OSError:
         connection.drop()
         client.close()
