@@ -126,13 +126,14 @@ async def test_a_refused_request_takes_from_neither_quota(quotas):
     tenant = replace(CHAT, requests_per_minute=2)
     await reserve(quotas, tenant, 1000)
     await refused(reserve(quotas, tenant, 1000))
-    quotas.end_early_charge(quotas.charge_early(tenant), stays=False)
+    with quotas.charge_early(tenant):
+        pass
     await reserve(quotas, tenant, 100)
     await refused(reserve(quotas, tenant, 100))
     assert remaining(quotas, tenant) == 100
     with pytest.raises(Refusal, match="2 requests a minute"):
         quotas.charge_early(tenant)
-    assert not quotas.charge_early(replace(tenant, priority=Priority.BATCH))
+    assert not quotas.charge_early(replace(tenant, priority=Priority.BATCH)).lines
 
 
 @in_virtual_time

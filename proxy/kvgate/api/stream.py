@@ -96,7 +96,8 @@ class StreamReader:
         num_prompt_ids = 0
         if self._hides_ids and self._delta_mark is None and _PROMPT_IDS in event:
             event, num_prompt_ids = _without_prompt_ids(event)
-        data = b"\n".join(_DATA_LINE.findall(event))
+        is_bare = event.startswith(b"data: ") and event.find(b"\n") == len(event) - 2
+        data = event[6:-2].rstrip(b"\r") if is_bare else b"\n".join(_DATA_LINE.findall(event))
         if not data:
             return event  # a keep-alive comment
         if data == b"[DONE]":
@@ -118,9 +119,8 @@ class StreamReader:
                 return b""
         if self.max_cached_tokens is not None:
             is_changed |= limit_cached(self._api, payload, self.max_cached_tokens)
-        if is_changed and (line := _DATA_LINE.search(event)) and line[1] == data:
-            return event[: line.start(1)] + rewritten(payload, data) + event[line.end(1) :]
-        return event
+        # Data that was spread over several lines is not found, and so stays as it came.
+        return event.replace(data, rewritten(payload, data), 1) if is_changed else event
 
     def _read_choices(
         self, payload: Json, choices: list[Json], data: bytes, num_prompt_ids: int

@@ -5,14 +5,13 @@ It takes plain values, and polls the core by itself after every event.
 
 import asyncio
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from time import monotonic
 
 from kvgate.admission import Admission, Decision, Limit, Refuse, Request, Slice, Start, Usage
-from kvgate.outcome import Refusal
 from kvgate.settings import Tenant
 from kvgate.tenancy import Grant, Quotas, Size
+from kvgate.tenancy.quotas import EarlyCharge
 from kvgate.tenancy.usage import Meter
 
 NOTHING = Usage(0, 0)
@@ -37,22 +36,8 @@ class Bookings:
         """The deployment's, if it has a place to keep one."""
         return self._meter.secret if self._meter else ""
 
-    @contextmanager
-    def charged_early(self, tenant: Tenant) -> Iterator[None]:
-        """Charges one request ahead of reading and counting it, or refuses.
-
-        The charge stays if the request turns out to be bad, or its client leaves. Otherwise it is
-        taken back, and a booking makes it again together with the tokens.
-        """
-        charged, stays = self.quotas.charge_early(tenant), True
-        try:
-            yield
-            stays = False
-        except Refusal as refusal:
-            stays = refusal.outcome.status() < 500
-            raise
-        finally:
-            self.quotas.end_early_charge(charged, stays=stays)
+    def charged_early(self, tenant: Tenant) -> EarlyCharge:
+        return self.quotas.charge_early(tenant)
 
     def check_room(self, tenant: Tenant, member: str, model: str) -> None:
         self.admission.check_room(tenant.name, model, member, tenant.member_weight)

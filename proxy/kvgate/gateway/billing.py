@@ -1,7 +1,7 @@
 """What a request is charged: vLLM's own figures wherever it gave them, else a marked estimate."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 from kvgate.admission import Usage
@@ -18,18 +18,19 @@ from kvgate.turns import Caller
 Settle = Callable[[Usage | None], None]  # takes None for a request that vLLM did nothing for
 
 
-@contextmanager
-def ending(exchange: Exchange, finish: Callable[[Outcome], None]) -> Iterator[None]:
+class Ending:
     """Leaving this, by whatever way, calls `finish` with how the request has gone."""
-    outcome = Outcome.CLIENT_CLOSED
-    try:
-        yield
-        outcome = Outcome.OK
-    except Refusal as refusal:
-        outcome = refusal.outcome
-        raise
-    finally:
-        finish(exchange.record.outcome or outcome)
+
+    def __init__(self, exchange: Exchange, finish: Callable[[Outcome], None]) -> None:
+        self._record, self._finish = exchange.record, finish
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        outcome = Outcome.OK if error is None else Outcome.CLIENT_CLOSED
+        outcome = error.outcome if isinstance(error, Refusal) else outcome
+        self._finish(self._record.outcome or outcome)
 
 
 def close_booking(exchange: Exchange, booking: Booking, counter: Counter, outcome: Outcome) -> None:

@@ -12,7 +12,7 @@ from kvgate.api import error_event
 from kvgate.fleet.booking import Booking, Bookings
 from kvgate.fleet.replicas import Fleet
 from kvgate.gateway import incoming, keep_alive
-from kvgate.gateway.billing import close_booking, ending
+from kvgate.gateway.billing import Ending, close_booking
 from kvgate.gateway.config import Config
 from kvgate.gateway.cors import preflight_reply
 from kvgate.gateway.exchange import ClientGone, Exchange
@@ -88,7 +88,7 @@ class Gateway:
         booking = Booking(self._bookings, job.request, tenant, exchange.caller.deadline)
         exchange.booking = booking
         try:
-            with ending(exchange, partial(close_booking, exchange, booking, job.counter)):
+            with Ending(exchange, partial(close_booking, exchange, booking, job.counter)):
                 await booking.take_quota(job.size)
                 return await self._forwarder.when_admitted(exchange, job, booking)
         finally:

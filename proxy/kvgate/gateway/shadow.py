@@ -15,7 +15,7 @@ from kvgate.fleet.booking import NOTHING, Booking, Bookings
 from kvgate.fleet.catalog import pools_of
 from kvgate.fleet.replicas import Fleet
 from kvgate.gateway import incoming
-from kvgate.gateway.billing import charge_unbooked, close_booking, ending
+from kvgate.gateway.billing import Ending, charge_unbooked, close_booking
 from kvgate.gateway.exchange import Exchange
 from kvgate.gateway.forwarder import Forwarder, least_busy
 from kvgate.gateway.job import Job
@@ -61,7 +61,7 @@ class Shadow:
                 exchange.record.would_refuse = Outcome.ROUTE_NOT_FOUND
         ended = asyncio.get_running_loop().create_future()
         exchange.afterwards(self._follow(exchange, tenant, raw, least_busy(replicas), ended))
-        with ending(exchange, ended.set_result):
+        with Ending(exchange, ended.set_result):
             return await self._forwarder.at_once(exchange, replicas, body.pieces(), headers, demand)
 
     def _skim(self, exchange: Exchange, raw: bytes) -> tuple[Unread, Demand | None]:

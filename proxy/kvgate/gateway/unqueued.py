@@ -10,7 +10,7 @@ from kvgate.api import Piece, upstream_body
 from kvgate.fleet.booking import Bookings
 from kvgate.fleet.replicas import Fleet
 from kvgate.gateway import incoming
-from kvgate.gateway.billing import charge_unbooked, ending
+from kvgate.gateway.billing import Ending, charge_unbooked
 from kvgate.gateway.exchange import Exchange
 from kvgate.gateway.forwarder import Forwarder
 from kvgate.gateway.prepare import Preparer
@@ -82,7 +82,7 @@ class Unqueued:
         member, deadline = exchange.record.member or "", exchange.caller.deadline
         grant = await self._bookings.take_unqueued(tenant, member, most_tokens, deadline)
         finish = partial(charge_unbooked, exchange, self._fleet, self._bookings, grant, 0)
-        with ending(exchange, finish):
+        with Ending(exchange, finish):
             return await self._forwarder.at_once(exchange, replicas, body, headers, None)
 
     async def _as_it_came(

@@ -10,6 +10,7 @@ from functools import partial
 
 from kvgate.admission.fair_tree import Place
 from kvgate.admission.messages import Limit, Priority, QueueLimits, Usage
+from kvgate.outcome import Refusal
 from kvgate.settings import Holder, Member, Tenant
 from kvgate.tenancy import refusals
 from kvgate.tenancy.account import Account, Claim, Shortage
@@ -73,6 +74,31 @@ class Grant:
 
 
 @dataclass(slots=True)
+class EarlyCharge:
+    """One request, charged for as long as it is read and counted inside this.
+
+    The charge stays if the request turns out to be bad, or its client leaves. Otherwise it is
+    taken back, and `reserve` makes it again together with the tokens.
+    """
+
+    lines: list[QuotaLine]
+    store: Store | None
+    clock: Callable[[], float]
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        is_our_fault = isinstance(error, Refusal) and error.outcome.status() >= 500
+        for line in self.lines:
+            if error is None or is_our_fault:
+                line.account.requests.add(-1, self.clock())
+                line.changed.set()
+            elif self.store:
+                self.store.report(line.account, self.clock)
+
+
+@dataclass(slots=True)
 class _Ask:
     tenant: Tenant
     member: str
@@ -104,29 +130,23 @@ class Quotas:
         self._budgets = budgets
         self._lines: dict[str, QuotaLine] = {}
 
-    def charge_early(self, tenant: Tenant) -> list[QuotaLine]:
+    def charge_early(self, tenant: Tenant) -> EarlyCharge:
         """Takes one request ahead of `reserve`, from each such quota that it need not wait for."""
-        lines = []
+        lines: list[QuotaLine] = []
+        now = self._clock()
         for holder in tenant.holders:
             if holder.requests_per_minute:
                 line = self._line(holder)
-                wait = line.account.requests.seconds_until(1, self._clock())
+                wait = line.account.requests.seconds_until(1, now)
                 if tenant.priority is Priority.BATCH and (wait or line.num_requests):
-                    return []
+                    lines.clear()
+                    break
                 if wait:
                     raise refusals.short_of(Shortage.REQUESTS, holder, wait)
                 lines.append(line)
         for line in lines:
-            line.account.requests.add(1, self._clock())
-        return lines
-
-    def end_early_charge(self, lines: list[QuotaLine], *, stays: bool) -> None:
-        for line in lines:
-            if not stays:
-                line.account.requests.add(-1, self._clock())
-                line.changed.set()
-            elif self._store:
-                self._store.report(line.account, self._clock)
+            line.account.requests.add(1, now)
+        return EarlyCharge(lines, self._store, self._clock)
 
     async def reserve(
         self,
