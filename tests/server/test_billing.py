@@ -121,6 +121,14 @@ async def test_a_prompt_that_vllm_never_reached_is_not_billed(start, vllm, strea
     assert (record["prompt_tokens"], record["output_tokens"]) == (0, 0)
 
 
+@pytest.mark.parametrize("mode", ["enforce", "shadow"])
+async def test_a_stream_that_opens_with_a_refusal_is_not_billed(start, vllm, mode):
+    gate = await start(mode=mode)
+    vllm.behaviour = do.streams(do.error_event(400), b"data: [DONE]\n\n")
+    assert b"says no" in (await gate.chat(key=KEY, stream=True)).body
+    assert (await gate.records(1))[0]["prompt_tokens"] == 0
+
+
 async def test_our_own_figure_for_cached_tokens_is_marked(start):
     gate = await start()
     for _ in range(2):

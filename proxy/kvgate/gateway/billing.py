@@ -40,7 +40,7 @@ def close_booking(exchange: Exchange, booking: Booking, counter: Counter, outcom
         # The core learns answers' lengths from whole ones alone.
         usage = Usage(request.num_prompt_tokens, output.num_tokens, is_estimate=True)
     exchange.booking = None
-    used = booking.release(usage, is_computed=is_whole or exchange.has_begun)
+    used = booking.release(usage, is_computed=is_whole or exchange.has_output)
     if not exchange.record.shadow:
         exchange.record.predicted_wait_ms = round(request.predicted_wait_seconds * 1000, 1)
         add_booked(exchange.record.held_ms, request.held_seconds, booking.held_seconds)
@@ -62,7 +62,7 @@ def charge_unbooked(
     assert exchange.tenant is not None
     member, model = exchange.record.member or "", exchange.record.model or ""
     is_work = exchange.api.uses_engine if exchange.api else exchange.is_unknown_work
-    is_served = outcome is Outcome.OK or exchange.has_begun
+    is_served = outcome is Outcome.OK or exchange.has_output
     used = exchange.usage or Usage(prompt_tokens, 0, is_estimate=is_work) if is_served else None
     settle = partial(bookings.settle, exchange.tenant, member, model, grant)
     _charge(exchange, outcome, used, fleet.counters.get(model), settle)
@@ -80,7 +80,7 @@ def _charge(
     A client pays for what it broke off, but not for what failed with no answer.
     """
     output = exchange.output
-    has_failed = outcome not in (Outcome.OK, Outcome.CLIENT_CLOSED) and not exchange.has_begun
+    has_failed = outcome not in (Outcome.OK, Outcome.CLIENT_CLOSED) and not exchange.has_output
     if used is None or has_failed:
         _settle(exchange, None, settle)
     elif exchange.usage is not None or output is None or not output.has_begun:

@@ -77,6 +77,11 @@ class Exchange:
         self._interruption: Exception | None = None
 
     @property
+    def has_output(self) -> bool:
+        """A shadow stream can begin with vLLM's error, which is no answer."""
+        return self.has_begun and (self.output is None or self.output.has_begun)
+
+    @property
     def is_unknown_work(self) -> bool:
         """On a route that we do not know, a POST may use the engine. A GET reads what is stored."""
         return self.api is None and self.http.method == "POST"
