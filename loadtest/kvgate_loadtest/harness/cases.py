@@ -23,6 +23,8 @@ LENGTHS = {
     "one token": (600, 1, 0.6),
 }
 _LAYOUTS = ["dense"] * 4 + ["gemma3", "gptoss", "qwen3next", "mixed", "42,2,4096", "32,8,0"]
+# Of further replicas, as shares of the speed of the first.
+_OTHER_SPEEDS: list[list[float]] = [[], [], [], [], [1.0], [0.3]]
 # These bound what one case costs to simulate.
 MAX_REQUESTS = 1200
 MAX_TOKENS = 2_500_000
@@ -49,7 +51,9 @@ class _Clients:
         self._batch = min(engine.max_num_seqs, self._num_fitting(prompt + answer // 2))
         chunks = [(prompt, 1)] * self._batch + [(0, prompt)] * math.ceil(self._batch / answer)
         decode = answer / self._batch * step_seconds(chunks[: self._batch])
-        self._per_second = engine.speed / (step_seconds([(0, 8 * prompt)]) / 8 + decode)
+        self._per_second = engine.speed / (
+            step_seconds([(0, 8 * prompt)], engine.prompt_cost) / 8 + decode
+        )
 
     def gather(self) -> list[Conversation]:
         jobs = self._jobs(self._rng.choice([0.8, 2, 5]))
@@ -71,6 +75,21 @@ class _Clients:
 
     def callers_who_leave(self) -> list[Conversation]:
         return [replace(c, patience_seconds=CHAT_PATIENCE_SECONDS) for c in self.steady_arrivals()]
+
+    def falling_load(self) -> list[Conversation]:
+        first = self.steady_arrivals(loads=(2.5,))[: self._most * 2 // 3]
+        begin, later = first[-1].start_seconds or 0, self.steady_arrivals(loads=(0.5,))
+        later = later[: self._most // 3]
+        return first + [replace(c, start_seconds=begin + (c.start_seconds or 0)) for c in later]
+
+    def loop_beside_leavers(self) -> list[Conversation]:
+        jobs = self.closed_loop()
+        seconds, count = len(jobs) / self._per_second, max(2, len(jobs) // 20)
+        patience_seconds = self._rng.choice([0.1, 0.3]) * seconds
+        return jobs + [
+            Conversation("chat", seconds * i / count, (self._job(),), None, patience_seconds)
+            for i in range(count)
+        ]
 
     def agents(self) -> list[Conversation]:
         context, system = self._engine.max_model_len // 4, self._span(500)
@@ -132,6 +151,8 @@ HABITS: list[Callable[[_Clients], list[Conversation]]] = [
     _Clients.ramped_loop,
     _Clients.steady_arrivals,
     _Clients.callers_who_leave,
+    _Clients.falling_load,
+    _Clients.loop_beside_leavers,
     _Clients.agents,
     _Clients.shared_documents,
     _Clients.agents_beside_chats,
@@ -156,6 +177,7 @@ def draw_case(seed: int) -> Case:
         max_num_batched_tokens=rng.choice([2048, 8192]),
         max_model_len=window,
         speed=rng.choice([0.5, 1, H100_SPEED, 2 * H100_SPEED]),
+        prompt_cost=rng.choice([1, 1, 1, 1, 5, 40]),
         prefix_caching=rng.random() < 0.75,
         layout=layout,
         num_speculative_tokens=rng.choice([0, 0, 0, 3]),
@@ -166,10 +188,14 @@ def draw_case(seed: int) -> Case:
         stream=rng.random() < 0.6,
         retries=rng.choice([0, 2]),
         old_labels=rng.random() < 0.2,
+        drops_thinking_every=rng.choice([0, 0, 2]),
+        count_error=rng.choice([0, 0, 0, 0, -0.15, 0.15]),
     )
     traffic = habit(_Clients(rng, engine, lengths))
     threshold = rng.choice([0, 0, 0, 1024])
-    setup = replace(setup, engine=replace(engine, long_prefill_token_threshold=threshold))
+    engine = replace(engine, long_prefill_token_threshold=threshold)
+    others = [replace(engine, speed=engine.speed * share) for share in rng.choice(_OTHER_SPEEDS)]
+    setup = replace(setup, engine=engine, other_replicas=others)
     traits = {
         f"{habit.__name__.replace('_', ' ')} ({len(traffic)})": True,
         lengths: True,
@@ -178,6 +204,9 @@ def draw_case(seed: int) -> Case:
         f"{tokens // 1000}k cache": True,
         f"{engine.speed / H100_SPEED:.2g}x H100": True,
         f"{engine.max_num_seqs} sequences": True,
+        f"prompts {engine.prompt_cost:g}x dearer": engine.prompt_cost > 1,
+        **{f"a second replica at {each.speed / engine.speed:.2g}x": True for each in others},
+        f"counts off by {setup.count_error:+.0%}": bool(setup.count_error),
         "no prefix cache": not engine.prefix_caching,
         "speculative": engine.num_speculative_tokens > 0,
         "prefill threshold": threshold > 0,
