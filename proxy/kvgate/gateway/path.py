@@ -65,7 +65,8 @@ class Gateway:
         """A request's whole path. Each step either lets it on or raises a `Refusal`."""
         if (preflight := preflight_reply(exchange)) is not None:
             return preflight
-        route = find_route(exchange)
+        if (route := find_route(exchange)) is Route.PASSED:
+            exchange.path += incoming.query_of(exchange.http)
         if self.draining:
             raise shutting_down()
         tenant = exchange.tenant = await self._identity.authenticate(exchange)

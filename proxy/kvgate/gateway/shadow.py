@@ -55,10 +55,8 @@ class Shadow:
         if not (replicas := self._route(exchange, body)):
             raise unavailable(self._fleet)
         headers = incoming.shadow_headers(exchange)
-        if api is None:
-            exchange.path += incoming.query_of(exchange.http)
-            if exchange.record.route is None:
-                exchange.record.would_refuse = Outcome.ROUTE_NOT_FOUND
+        if api is None and exchange.record.route is None:
+            exchange.record.would_refuse = Outcome.ROUTE_NOT_FOUND
         ended = asyncio.get_running_loop().create_future()
         exchange.afterwards(self._follow(exchange, tenant, raw, least_busy(replicas), ended))
         with Ending(exchange, ended.set_result):

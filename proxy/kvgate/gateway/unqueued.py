@@ -95,6 +95,5 @@ class Unqueued:
         else:
             replicas = self._fleet.catalog.replicas_for(tenant)
         # A stored response's id says where it is.
-        holders = [replica for replica in replicas if replica.tag in exchange.path]
-        exchange.path += incoming.query_of(exchange.http)
+        holders = [replica for replica in replicas if replica.tag in exchange.http.path]
         return holders or replicas, body.pieces()
