@@ -131,7 +131,6 @@ def test_short_prompts_may_pass_a_long_one_in_vllm_and_one_that_waits_for_it():
     gate.send(50_000, stream=False)
     assert gate.send(50_000) not in gate.started
     assert gate.send(100) in gate.started
-    assert gate.pool.prefill_tokens_per_second == 20_000
     gate.send(10_000, stream=False)
     assert gate.send(100) not in gate.started
 

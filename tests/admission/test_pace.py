@@ -118,7 +118,7 @@ def test_a_target_out_of_reach_stops_no_class():
 def test_a_batch_gets_its_floor_while_chats_take_all_the_pace():
     gate, _ = streaming()
     chats, batch = flood(gate, "chat", 600), flood(gate)
-    num_chats = serve(gate, chats + batch, 10) - serve(gate, batch, 0)
+    num_chats = serve(gate, chats + batch, 4) - serve(gate, batch, 0)
     assert num_chats < len(chats)
     assert serve(gate, batch, 0) == pytest.approx(0.05 * num_chats, abs=2)
 

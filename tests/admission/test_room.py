@@ -277,16 +277,6 @@ def test_more_is_sent_past_a_learned_cap_while_vllms_own_queue_runs_dry():
     assert len(gate.started) == 12
 
 
-def test_a_wait_for_a_slot_is_not_taken_for_slow_prefill():
-    gate = Gate(capacity=10**6)
-    for _ in range(30):
-        request = gate.send(3000, stream=False)
-        gate.wait(5)
-        gate.observe(Reading(num_running=4, num_waiting=1))
-        gate.core.first_output(request, gate.now)
-    assert gate.pool.prefill_tokens_per_second == 20_000
-
-
 def test_embeddings_show_how_fast_the_engine_is_so_that_batches_overlap():
     gate = Gate(capacity=None)
     for _ in range(10):

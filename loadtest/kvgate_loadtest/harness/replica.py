@@ -41,7 +41,6 @@ class Replica:
             round_trip_seconds=round_trip_seconds,
             num_deferred=0,
             prefix_hits_total=stats.prefix_hits_total,
-            external_hits_total=stats.external_hits_total,
             cached_tokens_total=stats.cached_tokens_total,
             first_tokens_total=stats.first_tokens_total,
             gap_seconds_total=stats.gap_seconds_total,

@@ -74,6 +74,7 @@ class Setup:
     count_error: float = 0.0  # kvgate's, as a share: it can only estimate prompts with media
     metrics: bool = True
     exact_ids: bool = True  # kvgate knows each prompt's tokens, so it can send slices
+    reports_hits: bool = True  # in a slice's usage, as with --enable-prompt-tokens-details
     old_labels: bool = False  # describe the cache as vLLM 0.20 does
     network_seconds: float = 0.005  # a round trip; scrapes take it too
     frontend_seconds: float = 0.002  # on average, between vLLM's HTTP server and its scheduler
@@ -244,7 +245,8 @@ class _Simulation:
         now, stream, eventful = self._clock.now, self._setup.stream, False
         for output in outputs:
             if self._gate and isinstance(piece := output.request_id, Slice):
-                usage = Usage(piece.num_tokens, 1, output.num_cached_tokens)
+                cached = output.num_cached_tokens if self._setup.reports_hits else None
+                usage = Usage(piece.num_tokens, 1, cached)
                 self._gate.sliced(piece.request, now, usage)
                 eventful = True
                 continue

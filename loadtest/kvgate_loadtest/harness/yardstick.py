@@ -8,9 +8,17 @@ from statistics import mean, median
 from kvgate.admission import QueueLimits
 from kvgate_loadtest.harness.defaults import loop
 from kvgate_loadtest.harness.engines import GEMMA3, GPTOSS, H100, H100_70B, LONG_WINDOW, QWEN3NEXT
+from kvgate_loadtest.harness.pace import with_gap
 from kvgate_loadtest.harness.simulation import NO_SETTINGS, Report, Setup
 from kvgate_loadtest.harness.teams import with_names
-from kvgate_loadtest.results import Result, Status, quantile, summarise, summarise_by_tenant
+from kvgate_loadtest.results import (
+    SMOOTH_GAP_SECONDS,
+    Result,
+    Status,
+    quantile,
+    summarise,
+    summarise_by_tenant,
+)
 from kvgate_loadtest.sim.config import EngineConfig
 from kvgate_loadtest.sim.layout import parse_layout
 from kvgate_loadtest.workloads import WORKLOADS, Conversation, Sizes, Span, Turn, build
@@ -209,10 +217,11 @@ def _entries() -> dict[str, Entry]:
         ("paced 70b overload", "h100_overload", H100_70B, 0.3),
         ("paced long prompts, threshold", "long_prompts", threshold, 1.0),
     ):
-        entries[label] = Entry(partial(_built, name, Sizes(load=load)), Setup(engine), token_gaps)
+        setup = Setup(engine, tenants=with_gap(SMOOTH_GAP_SECONDS))
+        entries[label] = Entry(partial(_built, name, Sizes(load=load)), setup, token_gaps)
 
     # Caches that hold more than kvgate sees, or less.
-    tiered = Setup(replace(LONG_WINDOW, has_second_tier=True))
+    tiered = Setup(replace(LONG_WINDOW, has_second_tier=True), reports_hits=False)
     entries["second tier"] = Entry(partial(_returning, 3, 40_000, 40), tiered, later_turns)
     entries["gemma3 slices"] = Entry(_long_prompt_in_pause, Setup(GEMMA3), later_turns)
     states = EngineConfig(1201, 272, layout=parse_layout("40,8,0"))

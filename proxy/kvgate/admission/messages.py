@@ -88,7 +88,6 @@ class Reading:
     first_tokens_total: float | None = None
     gap_seconds_total: float | None = None  # between each sequence's outputs, summed over all
     late_first_tokens_total: float | None = None  # those that took over 5 s
-    external_hits_total: float | None = None  # tokens found in CPU memory, LMCache or the like
     cached_tokens_total: float | None = None  # of `prompt_tokens_total`, from any cache
 
 

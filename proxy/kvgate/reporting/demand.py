@@ -192,7 +192,7 @@ class DemandMeter:
         self._priced_seconds = sum(price.seconds for price in latest)
         if latest and self._engines.available:
             steps = sum(price.num_steps for price in latest) / len(latest)
-            seconds = steps * self._engines.available[0].compute.steps.decode_seconds
+            seconds = steps * self._engines.available[0].seconds_per_token
             self._memory_seconds = max(MEMORY_SECONDS, MEMORY_ANSWERS * seconds)
         if before and after:
             for prices in self._done, *(tick.unserved for tick in list(self._ticks)[:-1]):

@@ -54,7 +54,7 @@ class Utilisation:
         firsts, gap_seconds = interval.first_tokens, interval.gap_seconds
         idle_step = compute.cost.idle_step_seconds
         if generated is None or firsts is None or gap_seconds is None:
-            steps, idle_step = busy / engine.seconds_per_token, compute.steps.decode_seconds
+            steps = busy / engine.seconds_per_token
         else:
             num_decoding = max(1.0, gap_seconds / busy) if busy else 1.0
             steps = max(0.0, generated - firsts) / num_decoding

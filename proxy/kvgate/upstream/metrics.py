@@ -16,7 +16,7 @@ _WANTED = re.compile(
     rb"\n(process_start_time_seconds|vllm:(?:(?:kv|gpu)_cache_usage_perc|cache_config_info"
     rb"|num_requests_(?:running|waiting|waiting_by_reason)|engine_sleep_state"
     rb"|(?:num_preemptions|generation_tokens|prompt_tokens(?:_cached)?)_total"
-    rb"|(?:external_)?prefix_cache_hits_total"
+    rb"|prefix_cache_hits_total"
     rb"|time_to_first_token_seconds_(?:count|bucket(?=\{.*le=.5\.0.[,}]))"
     rb"|(?:inter_token_latency|time_per_output_token)_seconds_sum))"
     rb"(\{.*\})?[ \t]+(\S+)"
@@ -95,7 +95,6 @@ def _reading(series: dict[bytes, float], round_trip_seconds: float) -> Reading:
         round_trip_seconds=round_trip_seconds,
         num_deferred=None if deferred is None else int(deferred),
         prefix_hits_total=first(b"prefix_cache_hits_total"),
-        external_hits_total=first(b"external_prefix_cache_hits_total"),
         cached_tokens_total=first(b"prompt_tokens_cached_total"),
         first_tokens_total=firsts,
         late_first_tokens_total=None if firsts is None or timely is None else firsts - timely,

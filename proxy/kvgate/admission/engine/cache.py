@@ -7,7 +7,7 @@ from kvgate.admission.engine.footprint import Footprint, FootprintFit, Sample
 from kvgate.admission.engine.interval import Interval
 from kvgate.admission.engine.ledger import Ledger
 from kvgate.admission.engine.misses import Misses
-from kvgate.admission.engine.speed import PrefillClock
+from kvgate.admission.engine.prefill import Prefill
 from kvgate.admission.messages import PoolSpec, Reading, Sizing
 
 FIRST_SAMPLES = 20  # of the gauge, which are wanted soon
@@ -16,7 +16,7 @@ UNKNOWN_SEQUENCE_SPREAD = 3.0
 
 
 class Cache:
-    def __init__(self, spec: PoolSpec, prefill: PrefillClock) -> None:
+    def __init__(self, spec: PoolSpec, prefill: Prefill) -> None:
         self.ledger = Ledger(spec)
         self.correction = Correction()
         self.misses = Misses()
@@ -33,6 +33,13 @@ class Cache:
     def refill_seconds(self) -> float:
         """The time to prefill the whole cache: this engine's natural unit of time."""
         return self.usable_tokens / self._prefill.tokens_per_second
+
+    @property
+    def checkpoint_share(self) -> float:
+        """What vLLM keeps of the window and state layers where a prompt has ended."""
+        footprint = self.ledger.footprint
+        room = footprint.per_window_token * footprint.window_tokens + footprint.state
+        return room / self.capacity if self.capacity else 0.0
 
     @property
     def wants_samples(self) -> bool:

@@ -2,13 +2,14 @@
 
 import math
 
-from kvgate.admission.engine.interval import Interval
+from kvgate.admission.engine.budget import Budget
+from kvgate.admission.engine.interval import STALE_SECONDS, Interval
 from kvgate.admission.engine.pace import Pace
-from kvgate.admission.engine.prefill_window import PrefillWindow
+from kvgate.admission.engine.prefill import Prefill
 from kvgate.admission.engine.run import Run
 from kvgate.admission.engine.slices import Slicer
-from kvgate.admission.engine.speed import PrefillClock, StepClock
-from kvgate.admission.engine.step_cost import Decoding, StepCost
+from kvgate.admission.engine.step_cost import StepCost
+from kvgate.admission.engine.timing import TRANSIT_SECONDS, Timing
 from kvgate.admission.messages import TOKEN_BYTES, Limit, PoolSpec, Priority, Usage
 from kvgate.admission.ticket import Ticket
 
@@ -19,20 +20,19 @@ SHARED_STEPS = 4  # a prefix that takes this many idle steps to compute is worth
 
 class Compute:
     def __init__(self, spec: PoolSpec) -> None:
-        self.steps = StepClock()
         self.cost = StepCost()
-        self.prefill = PrefillClock(self.cost)
-        self.window = PrefillWindow(self.steps)
+        self.prefill = Prefill(self.cost)
         self.pace = Pace(self.cost)
-        self.slicer = Slicer(self.cost, self.pace, spec)
+        self.budget = Budget(self.cost, self.pace)
+        self.slicer = Slicer(self.cost, self.pace, self.budget, spec)
+        self._timing = Timing(self.cost, self.prefill, self.pace)
+        self._counted_at = -math.inf  # when vLLM's counters were last read
         self.num_deferred = 0  # in vLLM's queue, for a LoRA slot or the like
         self._leaders: dict[Run, None] = {}  # large prompts that are not computed yet
-        self._num_running = 0
-        self._decoding = 0, 0.0  # sequences and their context, at the last scrape
 
     def wants_readings(self, now: float) -> bool:
-        is_new = self.pace.num_streams > 0 and self.cost.num_samples < FIRST_SAMPLES
-        return is_new or self.pace.is_busy(now) or bool(self.slicer.feeds)
+        is_new = self.pace.num_sequences > 0 and self.cost.num_samples < FIRST_SAMPLES
+        return is_new or (self.pace.is_on and self.budget.is_spent(now)) or bool(self.slicer.feeds)
 
     def is_long(self, ticket: Ticket, num_cached_tokens: int) -> bool:
         return self.cost.prompt_seconds(ticket, num_cached_tokens) >= self.cost.long_seconds
@@ -44,13 +44,12 @@ class Compute:
         is_long = self.is_long(ticket, cached)
         if is_long and self.slicer.is_feeding(ticket.rank):
             return Limit.PREFILL, math.inf
-        excess = self._excess_prefill(ticket, now, is_long=is_long, half_full=half_full)
-        # Others have filled the window while this one waited for its prefix, and it adds little.
-        is_tiny = self.cost.prompt_seconds(ticket, cached) < self.cost.idle_step_seconds
-        if excess and not (ticket.has_awaited_prefix and is_tiny):
-            return Limit.PREFILL, now + excess
-        ready_at = self.pace.ready_at(ticket, rank, is_long=is_long)
-        return (Limit.PACE, ready_at) if ready_at > now else (Limit.NOTHING, now)
+        if not self.pace.has_room(ticket, rank):
+            return Limit.PACE, math.inf
+        ready_at = self.budget.ready_at(rank, is_long=is_long, half_full=half_full)
+        if ready_at <= now:
+            return Limit.NOTHING, now
+        return Limit.PACE if self.pace.share(rank) < 1 else Limit.PREFILL, ready_at
 
     def awaits_prefix(self, ticket: Ticket, num_cached_tokens: int) -> bool:
         """Whether much of the hit that it expects is still being computed for another request.
@@ -87,7 +86,7 @@ class Compute:
             return self.pace.num_streams.bit_length()
         return 0
 
-    def start(self, run: Run, now: float, *, is_backlogged: bool) -> None:
+    def start(self, run: Run, now: float, checkpoint_share: float, *, is_backlogged: bool) -> None:
         ticket, slicer = run.ticket, self.slicer
         seconds = self.cost.prompt_seconds(ticket, ticket.num_cached_tokens)
         run.known_tokens = ticket.num_cached_tokens
@@ -98,9 +97,10 @@ class Compute:
         if seconds >= SHARED_STEPS * self.cost.idle_step_seconds and len(run.leaves) == 1:
             self._leaders[run] = None
         if run.is_sliced:
-            slicer.open(run, now)
+            slicer.open(run, now, checkpoint_share)
             self.prefill.count_sliced(run, 1)
             self.pace.started(run)
+            self._timing.tick(now)
         else:
             self._send(run, seconds, now)
 
@@ -112,113 +112,87 @@ class Compute:
         self._send(run, self.cost.prompt_seconds(run.ticket, run.known_tokens), now)
 
     def sliced(self, run: Run, usage: Usage | None, now: float) -> None:
-        if (feed := self.slicer.feeds.get(run)) and feed.sent_tokens:
-            self.prefill.discount(usage.prompt_tokens if usage else 0)
+        if (feed := self.slicer.feeds.get(run)) and (end := feed.sent_tokens):
+            begin = run.known_tokens
             self.slicer.sliced(feed, usage, now)
+            if usage:
+                self.prefill.sliced(end if feed.was_found else begin, end)
+            self.budget.lower_to(self.prefill.pending_seconds, now)
 
     def first_output(self, run: Run, now: float) -> None:
         self.prefill.done(run, now)
+        self._time_request(run, 1, now)
+        self.budget.lower_to(self.prefill.pending_seconds, now)
         self.pace.first_output(run)
         self._leaders.pop(run, None)
 
-    def stopping(self, run: Run, usage: Usage | None, now: float) -> None:
-        self.pace.stopped(run)
-        self._leaders.pop(run, None)
+    def stop(self, run: Run, usage: Usage | None, now: float) -> bool:
+        """Gives whether its prompt had been computed."""
+        request = run.ticket.request
+        if usage:
+            self.prefill.done(run, now)
+            self._time_request(run, usage.output_tokens / request.num_sequences, now)
+        is_computed = not (self.prefill.forget(run) or run.is_sliced)
         if run.is_sliced:
             self._close_feed(run)
         elif usage and run.max_cached_tokens is not None:
             self.slicer.check_hit(run, usage, now)
+        self.pace.stopped(run)
+        self._leaders.pop(run, None)
+        self._timing.forget(run)
+        self._timing.tick(now)
+        self.budget.lower_to(self.prefill.pending_seconds, now)
+        return is_computed or usage is not None
 
     def generated_tokens(self, run: Run, now: float) -> float:
         request = run.ticket.request
         seen = request.num_output_tokens / request.num_sequences
         if run.is_sliced or (request.stream and not (request.hides_tokens and seen)):
             return seen
-        return max(seen, self.steps.steps(now) - run.first_step)
+        return max(seen, self._timing.steps(now) - run.first_step)
 
     def observe(self, interval: Interval, now: float) -> float:
-        """Gives the steps of decoding since the last scrape."""
-        reading, seconds, steps = interval.reading, interval.seconds, None
-        generated, before = interval.generated_tokens, self._num_running
-        self._num_running = reading.num_running or 0
-        if generated is not None:
-            if running := self._num_running + before:
-                steps = generated / (running / 2)
-            self.steps.measured(now, steps, seconds)
-        if (prompts := interval.prompt_tokens) is not None:
-            for run in self.prefill.counted(prompts, now, seconds):
-                run.first_step = self.steps.steps(now) - (steps or 0) / 2
-                self._leaders.pop(run, None)
+        """Gives the steps of decoding in the interval."""
+        reading, prefill = interval.reading, self.prefill
+        if reading.generation_tokens_total is not None:
+            self._counted_at = now
+        begun = (
+            [] if interval.prompt_tokens is None else prefill.counted(interval.prompt_tokens, now)
+        )
+        age_seconds = max(prefill.age_seconds(now), self.slicer.age_seconds(now))
+        steps = self._timing.observe(interval, age_seconds, now)
+        for run in begun:
+            run.first_step = self._timing.steps(now) - steps / 2
+            self._leaders.pop(run, None)
         num_waiting, deferred = reading.num_waiting or 0, reading.num_deferred
         # An older vLLM does not say why requests wait.
-        deferred = self.prefill.num_overtaken() if deferred is None else deferred
+        deferred = prefill.num_overtaken() if deferred is None else deferred
         self.num_deferred = min(deferred, num_waiting)
-        self.prefill.queued(num_waiting - self.num_deferred, now, self.steps.seconds_per_token)
-        self.window.observe(num_waiting > self.num_deferred, reading, steps, seconds)
+        num_unbegun = num_waiting - self.num_deferred
+        if interval.generated_tokens == interval.prompt_tokens == 0:
+            # No step has ended, so the gauge is old, and misses what has arrived since.
+            sure = sum(not run.ticket.request.is_estimate for run in prefill.pending)
+            num_unbegun = max(num_unbegun, sure - self.num_deferred - 1)
+        self.budget.lower_to(prefill.pending_seconds, now)
+        self.budget.raise_to(prefill.newest(num_unbegun), now)
+        self.pace.observe(interval, steps)
         self.slicer.hits_total = reading.prefix_hits_total
-        # An answer of one token never shows as running, so first tokens would pass for many steps.
-        num_begun, self.prefill.num_begun = self.prefill.num_begun, 0
-        return steps * (1 - num_begun / generated) if steps and generated else 0.0
+        return steps
 
-    def learn_cost(self, interval: Interval, now: float) -> None:
-        """Call once the answers' progress is up to date."""
-        decoding = self._interval(interval, now)
-        self.cost.observe(
-            decoding, max(self.prefill.age_seconds(now), self.slicer.age_seconds(now))
-        )
-        self.pace.observe(decoding)
-
-    def _interval(self, interval: Interval, now: float) -> Decoding | None:
-        prefill, running = self.prefill, interval.reading.num_running or 0
-        unstarted = prefill.num_pending_sequences + prefill.num_sliced
-        count = max(0, min(self.pace.num_sequences - unstarted, running), running - unstarted)
-        unread = sum(run.ticket.num_prompt_tokens * run.ticket.request.n for run in prefill.pending)
-        context = max(0.0, self.pace.context_tokens - unread)
-        (count_before, context_before), self._decoding = self._decoding, (count, context)
-        generated = interval.generated_tokens
-        firsts = interval.first_tokens
-        gap_seconds = interval.gap_seconds
-        if (
-            not (count and count_before)
-            or generated is None
-            or firsts is None
-            or gap_seconds is None
-        ):
-            return None
-        tokens = max(0.0, generated - firsts)
-        # A sequence that starts in a step has its first gap in the next.
-        late = (1 - min(1, (count + count_before) / 2 / max(1, tokens))) / 2
-        mean = count_before + late * (count - count_before)
-        # A preempted sequence comes back with one huge gap, which says nothing of the steps.
-        if gap_seconds / mean > 2 * interval.seconds + self.cost.long_seconds:
-            return None
-        context = context_before + late * (context - context_before)
-        return Decoding(gap_seconds / mean, tokens / mean, mean, context)
+    def _time_request(self, run: Run, steps: float, now: float) -> None:
+        """Without metrics, our own requests are all that shows the engine's speed and its queue."""
+        if now - self._counted_at > STALE_SECONDS:
+            self._timing.time_request(run, steps, now)
+            requests = (each.ticket.request for each in self.prefill.pending)
+            num_silent = sum(each.stream or each.max_tokens <= 1 for each in requests)
+            self.budget.raise_to(self.prefill.newest(num_silent - 1), now - TRANSIT_SECONDS)
 
     def _close_feed(self, run: Run) -> None:
         del self.slicer.feeds[run]
         self.prefill.count_sliced(run, -1)
 
     def _send(self, run: Run, seconds: float, now: float) -> None:
-        run.first_step = self.steps.steps(now)
-        is_long = seconds >= self.cost.long_seconds
-        self.prefill.sent(run, now, self.steps.decode_seconds, is_long=is_long)
+        self.prefill.sent(run, now, is_long=seconds >= self.cost.long_seconds)
         self.pace.started(run)
-        self.pace.book(run.ticket.rank, seconds, now)
-
-    def _excess_prefill(
-        self, ticket: Ticket, now: float, *, is_long: bool, half_full: bool
-    ) -> float:
-        """By how many seconds the prefill ahead of this request is over the window."""
-        if not (backlog_seconds := self.prefill.backlog_seconds(now)):
-            return 0.0
-        window = self.window.seconds(ticket.num_prompt_tokens, half_full=half_full)
-        if backlog_seconds < window:
-            return 0.0
-        # vLLM may let a short prompt pass long ones, and an interactive one those of lower classes.
-        long_too = is_long or not self.prefill.has_long
-        if not (ticket.rank and long_too):
-            rank = len(Priority) if ticket.rank else 0
-            if self.prefill.pending_seconds(rank, long_too=long_too) < window:
-                return 0.0
-        return backlog_seconds - window
+        self._timing.sent(run, seconds, now)
+        self.budget.book(run.ticket.rank, seconds, now)

@@ -20,6 +20,7 @@ class Interval:
     preemptions: float | None = None
     generated_tokens: float | None = None
     prompt_tokens: float | None = None  # cached or not, of the prompts that had their first token
+    cached_tokens: float | None = None  # of those, from any cache
     hit_tokens: float | None = None  # of the prompts that vLLM has begun
     first_tokens: float | None = None
     gap_seconds: float | None = None  # between each sequence's outputs, summed over all
@@ -37,6 +38,7 @@ class Interval:
             preemptions=grown(before.preemptions_total, after.preemptions_total),
             generated_tokens=grown(before.generation_tokens_total, after.generation_tokens_total),
             prompt_tokens=grown(before.prompt_tokens_total, after.prompt_tokens_total),
+            cached_tokens=grown(before.cached_tokens_total, after.cached_tokens_total),
             hit_tokens=grown(before.prefix_hits_total, after.prefix_hits_total),
             first_tokens=grown(before.first_tokens_total, after.first_tokens_total),
             gap_seconds=grown(before.gap_seconds_total, after.gap_seconds_total),

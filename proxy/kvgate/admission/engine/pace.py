@@ -1,20 +1,16 @@
-"""Keeps the mean gap between a protected stream's tokens at its tenant's target.
+"""How much of an engine's time prefill may have, if protected streams are to keep their pace.
 
-Decoding takes a part of each gap, and prefill may have the rest. So each prompt that starts books
-its cost divided by that share, and the next one waits until the booked time has passed. A request
-also waits if decoding alone would take the whole gap with it.
-
-Each class has a clock of its own, on which lower classes book nothing: a batch yields to chats, and
-never the other way round.
+Decoding takes a part of each gap between two tokens, and prefill may have the rest. That share is
+what the `Budget` spends. A request also waits if decoding alone would take the whole gap with it.
 """
 
-import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from kvgate.admission.engine.interval import Interval
 from kvgate.admission.engine.run import Run
-from kvgate.admission.engine.step_cost import Decoding, StepCost
+from kvgate.admission.engine.step_cost import StepCost
 from kvgate.admission.messages import Priority
 from kvgate.admission.ticket import Ticket
 
@@ -24,10 +20,6 @@ DEFAULT_GAP_STEPS = 3.0
 MIN_GAP_STEPS = 1.5
 AIM = 0.97  # streams scatter around the mean, so it is kept a little under the target
 MIN_PREFILL_SHARE = 0.1  # of the time, so that no queue stands still
-# A clock may run ahead by this many gaps or idle steps, so that a few arrivals start together.
-BURST_GAPS = 4.0
-BURST_STEPS = 24.0
-MAX_REST_SECONDS = 2.0  # after a prompt; the streams that it slowed have mostly ended by then
 # Time that streams have lost or gained against the aim is evened out at this rate, up to a bound.
 CATCH_UP_SECONDS = 1.0
 MAX_LAG_SECONDS = 0.6
@@ -48,8 +40,6 @@ class Pace:
         self._streams: dict[Run, tuple[int, float | None]] = {}  # to their class and target
         self._promises: Counter[tuple[int, float | None]] = Counter()
         self._loads = [_Load() for _ in Priority]
-        self._booked_until = [-math.inf] * len(Priority)
-        self._long_booked_until = [-math.inf] * len(Priority)
         self._lag_seconds = 0.0
 
     @property
@@ -69,7 +59,7 @@ class Pace:
     def is_unreachable(self) -> bool:
         if not self.is_on:
             return False
-        return max(self.gap_seconds, self._decode_seconds(self._loads)) > self._asked_seconds
+        return max(self.gap_seconds, self.step_seconds) > self._asked_seconds
 
     @property
     def num_sequences(self) -> int:
@@ -80,35 +70,27 @@ class Pace:
         return sum(load.context_tokens for load in self._loads)
 
     @property
+    def step_seconds(self) -> float:
+        """With what runs now, and no prefill."""
+        return self._decode_seconds(self._loads)
+
+    @property
     def batch_share(self) -> float:
         return self._loads[Priority.BATCH.rank].context_tokens / max(1.0, self.context_tokens)
 
     def protects_above(self, rank: int) -> bool:
         return any(protected < rank for protected, _ in self._promises)
 
-    def is_busy(self, now: float) -> bool:
-        return self.is_on and self._booked_until[-1] > now
-
-    def ready_at(self, ticket: Ticket, rank: int, *, is_long: bool) -> float:
-        """When a request may start, as one of class `rank`. Infinite if others must end first."""
-        if not self.is_on:
-            return -math.inf
-        if self._loads[ticket.rank].num_sequences:
-            loads, request = self._seen_by(rank), ticket.request
-            count = request.num_sequences + sum(load.num_sequences for load in loads)
-            tokens = ticket.num_prompt_tokens * request.n + ticket.num_output_tokens
-            tokens += round(sum(load.forecast_tokens for load in loads))
-            decodes = request.max_tokens > 1
-            if decodes and self._cost.decode_seconds(count, tokens) > AIM * self.gap_seconds:
-                return math.inf
-        until = max(self._booked_until[rank], self._long_booked_until[rank] if is_long else 0.0)
-        return until - self._burst_seconds
-
-    def next_slice_at(self, rank: int) -> float:
-        """Slices take less of the burst, so that short prompts of their class go first."""
-        if not self.is_on:
-            return -math.inf
-        return self._booked_until[rank] - self._burst_seconds / 2
+    def has_room(self, ticket: Ticket, rank: int) -> bool:
+        """Whether decoding would leave some of the gap, with this request in class `rank`."""
+        request = ticket.request
+        if not (self.is_on and request.max_tokens > 1 and self._loads[ticket.rank].num_sequences):
+            return True
+        loads = self._seen_by(rank)
+        count = request.num_sequences + sum(load.num_sequences for load in loads)
+        tokens = ticket.num_prompt_tokens * request.n + ticket.num_output_tokens
+        tokens += round(sum(load.forecast_tokens for load in loads))
+        return self._cost.decode_seconds(count, tokens) <= AIM * self.gap_seconds
 
     def share(self, rank: int) -> float:
         """Of the engine's time, what this class and those above it may spend on prefill."""
@@ -120,25 +102,13 @@ class Pace:
         share -= blame * self._lag_seconds / CATCH_UP_SECONDS
         return min(1.0, max(MIN_PREFILL_SHARE, share))
 
-    def observe(self, interval: Decoding | None) -> None:
+    def observe(self, interval: Interval, steps: float) -> None:
         """The measured gaps make up for what the cost model has wrong."""
-        if interval is None or not self.is_on:
+        if not self.is_on:
             self._lag_seconds = 0.0
         else:
-            lag = self._lag_seconds + interval.seconds - AIM * self.gap_seconds * interval.steps
-            self._lag_seconds = min(max(lag, -self._burst_seconds), MAX_LAG_SECONDS)
-
-    def book(self, rank: int, seconds: float, now: float) -> None:
-        """A prefill that takes this long has been sent."""
-        if not self.is_on:
-            return
-        # vLLM may let short prompts run beside a long one, so only long ones wait all of it out.
-        is_long = seconds >= self._cost.long_seconds
-        clocks = self._long_booked_until if is_long else self._booked_until
-        added = self._cost.added_seconds(seconds, self.num_sequences)
-        for lower in range(rank, len(Priority)):
-            until = max(clocks[lower], now) + added / self.share(lower)
-            clocks[lower] = min(until, now + seconds + MAX_REST_SECONDS)
+            lag = self._lag_seconds + interval.seconds - AIM * self.gap_seconds * steps
+            self._lag_seconds = min(max(lag, -MAX_LAG_SECONDS), MAX_LAG_SECONDS)
 
     def started(self, run: Run) -> None:
         self._count(run, 1)
@@ -161,10 +131,6 @@ class Pace:
         self._loads = [_Load() for _ in Priority]
         for run in runs:
             self._count(run, 1)
-
-    @property
-    def _burst_seconds(self) -> float:
-        return max(BURST_GAPS * self.gap_seconds, BURST_STEPS * self._cost.idle_step_seconds)
 
     @property
     def _asked_seconds(self) -> float:

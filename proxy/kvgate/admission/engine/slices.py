@@ -8,6 +8,7 @@ nearly all of its prompt cached. Its room is reserved from the first slice on.
 import math
 from dataclasses import dataclass
 
+from kvgate.admission.engine.budget import Budget
 from kvgate.admission.engine.pace import Pace
 from kvgate.admission.engine.run import Run
 from kvgate.admission.engine.step_cost import StepCost
@@ -20,6 +21,11 @@ SLICE_SECONDS = 0.14
 SLICE_STEPS = 5
 # Each slice repeats all before it, so their number is bounded whatever the prompt's length.
 MAX_SLICES = 100
+# vLLM keeps a sliding window or a recurrent state for the end of each slice, which pushes idle
+# conversations out. So those of one prompt may take only this share of the cache.
+MAX_CHECKPOINT_SHARE = 0.25
+# A slice that comes back in this share of its time was not computed, but found in some cache.
+FOUND_TIME_SHARE = 0.7
 # With speculative decoding, vLLM computes the end of a hit again.
 MISSED_BLOCKS = 2
 PAUSE_SECONDS = 60.0  # after slices have failed
@@ -39,15 +45,16 @@ class Feed:
     sent_at: float = 0.0
     promised_hit_tokens: int = 0  # over its slices so far
     has_failed: bool = False
+    was_found: bool = False  # its last slice, in a cache that we cannot see, such as LMCache
 
 
 class Slicer:
     """The prompts that one engine is being fed."""
 
-    def __init__(self, cost: StepCost, pace: Pace, spec: PoolSpec) -> None:
+    def __init__(self, cost: StepCost, pace: Pace, budget: Budget, spec: PoolSpec) -> None:
         self.feeds: dict[Run, Feed] = {}
         self.hits_total: float | None = None
-        self._cost, self._pace = cost, pace
+        self._cost, self._pace, self._budget = cost, pace, budget
         self._block_size, self._prefix_caching = spec.block_size, spec.prefix_caching
         self._paused_until = -math.inf
         self._short_rates = [0.0] * len(Priority)  # starts a second
@@ -86,11 +93,14 @@ class Slicer:
         """Whether a prompt of this class or a higher one is being fed."""
         return any(run.ticket.rank <= rank for run in self.feeds)
 
-    def open(self, run: Run, now: float) -> None:
+    def open(self, run: Run, now: float, checkpoint_share: float) -> None:
+        """Each slice will leave a checkpoint that takes this share of the cache."""
         ticket, cost = run.ticket, self._cost
         whole_seconds = cost.prefill_seconds(0, ticket.num_prompt_tokens)
         usual = max(SLICE_SECONDS, SLICE_STEPS * cost.idle_step_seconds)
-        seconds = max(usual, whole_seconds / MAX_SLICES)
+        seconds = max(
+            usual, whole_seconds * max(1 / MAX_SLICES, checkpoint_share / MAX_CHECKPOINT_SHARE)
+        )
         self.feeds[run] = Feed(run, seconds, now, self.hits_total or 0.0)
 
     def is_over(self, feed: Feed, now: float, *, is_backlogged: bool) -> bool:
@@ -104,7 +114,8 @@ class Slicer:
         return not self._next_end(feed) and now >= self.ready_at(feed)
 
     def ready_at(self, feed: Feed) -> float:
-        return min(feed.due_at, self._pace.next_slice_at(feed.run.ticket.rank))
+        """A slice takes no more lead than any request, and the queue is served first."""
+        return min(feed.due_at, self._budget.ready_at(feed.run.ticket.rank, half_full=True))
 
     @property
     def next_due_at(self) -> float:
@@ -125,7 +136,8 @@ class Slicer:
         """
         rank, feed.sent_tokens = feed.run.ticket.rank, self._next_end(feed)
         seconds = self._cost.prefill_seconds(feed.run.known_tokens, feed.sent_tokens)
-        self._pace.book(rank, seconds, now)
+        seconds *= not feed.was_found
+        self._budget.book(rank, seconds, now)
         feed.sent_at = now
         feed.due_at = now + 2 * seconds / self._pace.share(rank)
         return feed.sent_tokens + 1
@@ -137,7 +149,8 @@ class Slicer:
             feed.has_failed, self._paused_until = True, now + PAUSE_SECONDS
             return
         hit = begin if usage.cached_tokens is None else min(usage.cached_tokens, end)
-        self._cost.computed(hit, end)
+        is_quick = now - feed.sent_at < FOUND_TIME_SHARE * self._cost.prefill_seconds(begin, end)
+        feed.was_found = is_quick if usage.cached_tokens is None else hit == end
         # vLLM reports a request's hit only if it is set to. Its counter lags by a reading or two.
         counted = (self.hits_total or 0.0) - feed.first_hits_total
         missed = counted < (feed.promised_hit_tokens - 4 * begin) / 2
@@ -157,9 +170,13 @@ class Slicer:
             self._paused_until = now + PAUSE_SECONDS
 
     def _next_end(self, feed: Feed) -> int:
-        """0 if what is left is no more than a slice."""
-        size = self._block_size
-        reach = self._cost.reach(feed.run.known_tokens, feed.slice_seconds)
+        """0 if what is left is no more than a slice.
+
+        After one that was found, the next is likely to be found too. So it is as large as a prompt
+        that would go whole, which is then the most that a wrong guess can cost.
+        """
+        size, least = self._block_size, self._cost.long_seconds if feed.was_found else 0.0
+        reach = self._cost.reach(feed.run.known_tokens, max(feed.slice_seconds, least))
         end = math.ceil(reach / size) * size
         return end if end + 1 < feed.run.ticket.num_prompt_tokens else 0
 

@@ -46,7 +46,6 @@ class EngineState:
         self.full_until = -math.inf  # it has held a request back, and nothing has happened since
         self.reading = Reading()  # the last
         self._read_at = -math.inf
-        self._steps = self.compute.steps
         self._cap = SequenceCap()
         self._advanced_at = -math.inf
         self._rests_until = -math.inf
@@ -57,7 +56,7 @@ class EngineState:
 
     @property
     def seconds_per_token(self) -> float:
-        return self._steps.seconds_per_token
+        return self.compute.pace.step_seconds
 
     @property
     def wants_readings(self) -> bool:
@@ -97,14 +96,13 @@ class EngineState:
             self._advance(now)
 
     def decided(self, limit: Limit, until: float, now: float) -> None:
-        self.compute.window.decided(limit)
         self._cap.has_held |= limit is Limit.SEQUENCES
         if limit is not Limit.NOTHING:
             self.full_until = until if until < math.inf else now + 2 * PROGRESS_SECONDS
 
     def start(self, ticket: Ticket, now: float, *, is_backlogged: bool) -> Run:
         run = self.ledger.open(ticket, now)
-        self.compute.start(run, now, is_backlogged=is_backlogged)
+        self.compute.start(run, now, self.cache.checkpoint_share, is_backlogged=is_backlogged)
         if not ticket.request.forced_output and ticket.request.max_tokens:
             ticket.profile.lengths.started()
         self.cache.misses.expect(ticket.num_cached_tokens)
@@ -135,17 +133,16 @@ class EngineState:
         Gives its output tokens, or None if its prompt had not been computed.
         """
         request = run.ticket.request
-        self.compute.stopping(run, usage, now)
-        is_computed = usage is not None or not (self.prefill.forget(run) or run.is_sliced)
+        generated_tokens = self.compute.generated_tokens(run, now)
+        is_computed = self.compute.stop(run, usage, now)
         if usage is None:
-            self.ledger.advance(run, self.compute.generated_tokens(run, now))
+            self.ledger.advance(run, generated_tokens)
             self.ledger.close(run, computed=is_computed)
         else:
             self.ledger.advance(run, usage.output_tokens / request.num_sequences)
             self.cache.note_extremes()
-            self.prefill.completed(run, now)
             idle_room = self.ledger.close(run, computed=True)
-            self._learn_from(run, now)
+            self._learn_from(run)
             if len(run.leaves) == 1:
                 self._keep_seat(run, idle_room, now)
         self.full_until = -math.inf
@@ -173,7 +170,6 @@ class EngineState:
         self.reading, self._read_at = reading, now
         decode_steps = self.compute.observe(interval, now)
         self._advance(now)
-        self.compute.learn_cost(interval, now)
         self.cache.observe(interval, now)
         num_queued = (reading.num_waiting or 0) - self.compute.num_deferred
         self._cap.observe(reading, now, decode_steps, num_queued, self.cache.next_prompt_share())
@@ -249,13 +245,10 @@ class EngineState:
         else:
             self.fullness = self.ledger.num_sequences / (self.spec.max_num_seqs or 1)
 
-    def _learn_from(self, run: Run, now: float) -> None:
+    def _learn_from(self, run: Run) -> None:
         request, profile = run.ticket.request, run.ticket.profile
         if not request.forced_output and run.generated_tokens < request.max_tokens:
             profile.lengths.ended(run.generated_tokens)
-        counted = self.reading.generation_tokens_total is not None
-        if run.generated_tokens and not (counted and self.cache.correction.fresh(now)):
-            self._steps.timed(now, run.generated_tokens, now - run.started_at)
 
     def _keep_seat(self, run: Run, idle_room: float, now: float) -> None:
         ticket, returns = run.ticket, run.ticket.profile.returns

@@ -1,8 +1,12 @@
-"""What an engine's steps cost, learned from the gaps between tokens that vLLM reports.
+"""The one model of an engine's time: what a step costs.
 
-A step takes max(weights, a x new tokens) + b x context + c x attention pairs. The factors
-start at those of an 8B model on an H100. A Kalman filter follows their logarithms, so they stay
-positive, and the first sample scales them all together to this engine's speed.
+    max(weights, s x sequences) + a x prompt tokens + b x context + c x attention pairs
+
+Part of a prompt is free, since a step that decodes has arithmetic to spare while it reads the
+weights. Every speed and wait that kvgate uses is worked out from these factors.
+
+They start at those of an 8B model on an H100. A Kalman filter follows their logarithms, so they
+stay positive, and an engine that is a hundred times slower is only a few samples away.
 """
 
 import math
@@ -10,55 +14,56 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kvgate.admission.lengths import Floats
 from kvgate.admission.ticket import Ticket
 
-# Seconds to read the weights, and for each new token, context token and attention pair. Then the
-# share of a decode step's spare arithmetic that each prompt gets: less if small batches pack them.
-_PRIOR = np.log([7.2e-3, 23.9e-6, 52e-9, 0.85e-9, 0.9])
-_SPEED = np.array([1.2, 1.2, 1.2, 1.2, 0])
-_PRIOR_COVARIANCE = np.outer(_SPEED, _SPEED) + np.diag(np.square([0.4, 0.4, 0.8, 0.6, 1.0]))
-MEMORY_SECONDS = 300.0
-# A prompt is counted when its prefill ends. So a sample runs on until it is this many times as
-# long as the prefill that is under way.
-MIN_SAMPLE_SECONDS = 0.35
-SAMPLE_PREFILLS = 3.0
+# Seconds for the weights, a sequence, a prompt token, a context token and an attention pair. Then
+# the share of a step's spare arithmetic that each prompt gets: less if small batches pack them.
+_PRIOR = np.log([7.2e-3, 23.9e-6, 23.9e-6, 52e-9, 0.85e-9, 0.9])
+# Engines differ by one common speed, by the speed of their arithmetic, which is far lower on a CPU,
+# and a little in each factor.
+_SPEED, _ARITHMETIC = np.array([1.2, 1.2, 1.2, 1.2, 1.2, 0]), np.array([0, 0, 1.0, 0, 1.0, 0])
+_PRIOR_COVARIANCE = np.outer(_SPEED, _SPEED) + np.outer(_ARITHMETIC, _ARITHMETIC)
+_PRIOR_COVARIANCE += np.diag(np.square([0.4, 0.4, 0.4, 0.8, 0.6, 1.0]))
+MEMORY_SECONDS = 300.0  # after which the factors are nearly as open to change as at the start
 # The error of a sample, and of the part of it that is prefill.
 SAMPLE_ERROR = 0.02
 PREFILL_ERROR = 0.15
+# Some work goes unseen, such as a vision encoder's, so a surprise adds to the error.
+SURPRISE_ERROR = 0.3
+# A correction assumes that the factors are nearly right. If they are not, it is made again.
+NEAR_ENOUGH = 0.2
+MAX_ROUNDS = 5
 # A prompt is long if it takes this much time, and this many idle steps.
 LONG_SECONDS = 0.5
 LONG_STEPS = 24
 
 
 @dataclass(slots=True)
-class _Sample:
-    """The sum of some intervals, and the prefill that ended in them."""
+class Work:
+    """What an engine did in some stretch of time. Steps are those that one sequence saw."""
 
     seconds: float = 0.0
+    unsure_seconds: float = 0.0  # of those, how many it may have stood idle
     steps: float = 0.0
     sequence_steps: float = 0.0
     context_steps: float = 0.0
-    num_prompts: int = 0
+    num_prompts: float = 0.0
     prefill_tokens: float = 0.0
     prefill_pairs: float = 0.0
 
 
-@dataclass(frozen=True, slots=True)
-class Decoding:
-    """The decoding between two scrapes. Time and steps are those of one sequence."""
-
-    seconds: float
-    steps: float
-    num_sequences: float
-    context_tokens: float
+def num_pairs(begin: float, end: float) -> float:
+    """Each token in this part of a prompt attends to all before it."""
+    return (end - begin) * (begin + end) / 2
 
 
 class StepCost:
     def __init__(self) -> None:
         self.num_samples = 0
-        self._logs, self._covariance = _PRIOR.copy(), _PRIOR_COVARIANCE.copy()
-        self._sample = _Sample()
-        self._publish()
+        self._covariance = _PRIOR_COVARIANCE.copy()
+        self._learned_at = -math.inf
+        self._set(_PRIOR)
 
     @property
     def long_seconds(self) -> float:
@@ -66,16 +71,19 @@ class StepCost:
 
     def decode_seconds(self, num_sequences: float, context_tokens: float) -> float:
         """A step with no prefill."""
-        products = max(self.idle_step_seconds, self._per_token * num_sequences)
+        products = max(self.idle_step_seconds, self._per_sequence * num_sequences)
         return products + self._per_context_token * context_tokens
 
     def added_seconds(self, prefill_seconds: float, num_sequences: float) -> float:
         """What one prompt's prefill adds to the steps."""
         return prefill_seconds - self._free_seconds(prefill_seconds, num_sequences, 1)
 
+    def tokens_seconds(self, num_tokens: float, pairs: float) -> float:
+        return self._per_token * num_tokens + self._per_pair * pairs
+
     def prefill_seconds(self, begin: float, end: float) -> float:
         """To compute this part of a prompt."""
-        return (end - begin) * (self._per_token + self._per_pair * (begin + end) / 2)
+        return self.tokens_seconds(end - begin, num_pairs(begin, end))
 
     def prompt_seconds(self, ticket: Ticket, num_cached_tokens: int) -> float:
         count = len(ticket.request.prompts)
@@ -88,60 +96,57 @@ class StepCost:
         slope = self._per_token + self._per_pair * begin
         return begin + 2 * seconds / (slope + math.sqrt(slope**2 + 2 * self._per_pair * seconds))
 
-    def computed(self, begin: float, end: float, count: int = 1) -> None:
-        """This part of `count` prompts has been computed."""
-        self._sample.num_prompts += count
-        self._sample.prefill_tokens += count * (end - begin)
-        self._sample.prefill_pairs += count * (end - begin) * (begin + end) / 2
-
-    def observe(self, interval: Decoding | None, prefill_age_seconds: float) -> None:
-        """`interval` is None if nothing decoded throughout, so that no prefill was timed."""
-        sample = self._sample
-        if interval is None:
-            self._sample = _Sample()
+    def learn(self, work: Work, now: float) -> None:
+        predicted = self._parts(work)[0]
+        least = work.seconds - work.unsure_seconds
+        if not predicted or work.seconds <= 0 or least < predicted < work.seconds:
             return
-        sample.seconds += interval.seconds
-        sample.steps += interval.steps
-        sample.sequence_steps += interval.steps * interval.num_sequences
-        sample.context_steps += interval.steps * interval.context_tokens
-        # Steps with no prefill are the best evidence of the idle step, so they are not mixed in.
-        has_prefill = sample.prefill_tokens or prefill_age_seconds
-        if sample.steps and sample.seconds > max(
-            MIN_SAMPLE_SECONDS if has_prefill else 0, SAMPLE_PREFILLS * prefill_age_seconds
-        ):
-            self._learn(sample)
-            self._sample = _Sample()
+        faded = -math.expm1((self._learned_at - now) / MEMORY_SECONDS)
+        self._covariance += faded * (_PRIOR_COVARIANCE - self._covariance)
+        self._covariance -= self._correct(work, least if predicted <= least else work.seconds)
+        self._learned_at = now
+        self.num_samples += 1
+
+    def learn_unfinished(self, work: Work) -> None:
+        """It is still at this work. That is only a bound, so the factors stay as open as before."""
+        if 0 < self._parts(work)[0] < (least := work.seconds - work.unsure_seconds):
+            self._correct(work, least)
+
+    def _correct(self, work: Work, seconds: float) -> Floats:
+        """An iterated Kalman update. Gives what it would take from the covariance."""
+        before = self._logs
+        for _ in range(MAX_ROUNDS):
+            predicted, shares = self._parts(work)
+            surprise = math.log(seconds / predicted)
+            error = SAMPLE_ERROR + PREFILL_ERROR * (shares[2] + shares[4])
+            error += min(work.unsure_seconds / work.seconds, 1.0) / 2
+            spread = self._covariance @ shares
+            gain = spread / (shares @ spread + error**2 + (SURPRISE_ERROR * surprise) ** 2)
+            self._set(before + gain * (surprise + shares @ (self._logs - before)))
+            if abs(surprise) < NEAR_ENOUGH:
+                break
+        return np.outer(gain, spread)
+
+    def _parts(self, work: Work) -> tuple[float, Floats]:
+        """The time that the work should take, and each factor's share of it."""
+        num_sequences = work.sequence_steps / work.steps if work.steps else 0.0
+        decode = self.decode_seconds(num_sequences, 0) * work.steps
+        prefill = self._per_token * work.prefill_tokens
+        attention = self._per_pair * work.prefill_pairs
+        context = self._per_context_token * work.context_steps
+        free = self._free_seconds(prefill, num_sequences, min(work.steps, work.num_prompts))
+        seconds = decode + prefill + context + attention - free
+        weights = decode if decode <= self.idle_step_seconds * work.steps else 0.0
+        parts = [weights - free, decode - weights, prefill, context, attention, -free]
+        return seconds, np.array(parts) / (seconds or 1.0)
 
     def _free_seconds(self, prefill_seconds: float, num_sequences: float, steps: float) -> float:
         """The part of a prefill that is computed while these steps read the weights anyway."""
-        spare = max(0.0, self.idle_step_seconds - self._per_token * num_sequences)
+        spare = max(0.0, self.idle_step_seconds - self._per_sequence * num_sequences)
         return min(self._spare_share * spare * steps, prefill_seconds / 2)
 
-    def _learn(self, sample: _Sample) -> None:
-        num_sequences = sample.sequence_steps / sample.steps
-        decode = self.decode_seconds(num_sequences, 0) * sample.steps
-        prefill = self._per_token * sample.prefill_tokens
-        attention = self._per_pair * sample.prefill_pairs
-        context = self._per_context_token * sample.context_steps
-        free = self._free_seconds(prefill, num_sequences, min(sample.steps, sample.num_prompts))
-        predicted = decode + prefill + context + attention - free
-        weights = decode if decode <= self.idle_step_seconds * sample.steps else 0.0
-        parts = [weights - free, decode - weights + prefill, context, attention, -free]
-        shares = np.array(parts) / predicted
-        faded = -math.expm1(-sample.seconds / MEMORY_SECONDS)
-        self._covariance += faded * (_PRIOR_COVARIANCE - self._covariance)
-        error = SAMPLE_ERROR + PREFILL_ERROR * (prefill + attention) / predicted
-        surprise = math.log(sample.seconds / predicted)
-        # Some work goes unseen, such as other people's prompts, so a surprise counts for less.
-        spread = self._covariance @ shares
-        gain = spread / (shares @ spread + error**2 + (surprise / 2) ** 2)
-        self._logs += gain * surprise
-        self._logs[-1] = min(0.0, self._logs[-1])  # a share
-        self._covariance -= np.outer(gain, spread)
-        self.num_samples += 1
-        self._publish()
-
-    def _publish(self) -> None:
+    def _set(self, logs: Floats) -> None:
+        self._logs = np.append(logs[:-1], min(0.0, logs[-1]))  # the last is a share
         factors: list[float] = np.exp(self._logs).tolist()
-        self.idle_step_seconds, self._per_token, self._per_context_token = factors[:3]
-        self._per_pair, self._spare_share = factors[3:]
+        self.idle_step_seconds, self._per_sequence, self._per_token = factors[:3]
+        self._per_context_token, self._per_pair, self._spare_share = factors[3:]
