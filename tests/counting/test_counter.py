@@ -84,6 +84,16 @@ async def test_token_ids_are_taken_as_given_and_truncated(start, api, fields, ex
     assert counted.num_tokens == counted.longest_tokens + 1
 
 
+@pytest.mark.parametrize("side", [None, "left"])
+async def test_truncation_spares_the_bos_token_unless_a_side_is_named(start, tokenizer, side):
+    text = "one two three four five six"
+    whole = tokenizer.encode(text)
+    assert whole[0] == tokenizer.bos_token_id
+    demand = demand_of(Api.COMPLETIONS, prompt=text, truncate_prompt_tokens=3, truncation_side=side)
+    counted = await (await start()).count(demand)
+    assert ids_of(counted) == [whole[-3:] if side else whole[:1] + whole[-2:]]
+
+
 async def test_a_padded_embedding_takes_the_whole_window(start):
     counter = await start(window=512)
     assert (await counter.count(demand_of(Api.EMBEDDINGS, padding="max_length"))).num_tokens == 512

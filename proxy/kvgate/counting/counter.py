@@ -299,16 +299,24 @@ class Counter:
         """Truncate and pad as the request asks."""
         if demand.truncate_tokens is not None:
             kept = self._room(demand) if demand.truncate_tokens < 0 else demand.truncate_tokens
-            size = kept * TOKEN_BYTES
-            keeps_end = demand.truncation_keeps_end
-            prompts = [
-                ids[max(0, len(ids) - size) :] if keeps_end else ids[:size] for ids in prompts
-            ]
+            prompts = [self._truncated(demand, ids, kept * TOKEN_BYTES) for ids in prompts]
         if demand.pads_to_window:
             most_filled = self._most_filled(demand)
             demand.approximate |= most_filled < self._window
             prompts = [padded(ids, most_filled) for ids in prompts]
         return list(prompts)
+
+    def _truncated(self, demand: Demand, ids: bytes, size: int) -> bytes:
+        """Unless a side is named, vLLM has the tokenizer cut, which spares a BOS and the like."""
+        head = tail = b""
+        is_text = Trait.TOKEN_IDS not in demand.traits and demand.add_special_tokens
+        if self._local and is_text and not demand.body.get("truncation_side"):
+            head, tail = self._local.encoder.prefix, self._local.encoder.suffix
+        if len(ids) <= size or size < len(head + tail):
+            head = tail = b""
+        text, size = ids[len(head) : len(ids) - len(tail)], size - len(head + tail)
+        kept = text[max(0, len(text) - size) :] if demand.truncation_keeps_end else text[:size]
+        return head + kept + tail
 
     def _room(self, demand: Demand) -> int:
         """The longest prompt that vLLM takes."""

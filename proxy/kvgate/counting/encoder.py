@@ -40,7 +40,7 @@ class Encoder:
         backend.no_truncation()
         backend.no_padding()
         self._backend = backend
-        self._prefix, self._suffix = _special_tokens(backend)
+        self.prefix, self.suffix = _special_tokens(backend)
 
         added = list(backend.get_added_tokens_decoder().values())
         marker = choose_marker(added, "".join(chats))
@@ -94,7 +94,7 @@ class Encoder:
             ids = encode(text)
         else:
             ids = self._pieces.encode(text, encode)
-        return self._prefix + ids + self._suffix if add_special_tokens else ids
+        return self.prefix + ids + self.suffix if add_special_tokens else ids
 
     def _encode_surely(self, text: str) -> bytes:
         if self._fast is not None:
