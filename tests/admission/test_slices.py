@@ -83,7 +83,9 @@ def test_its_room_is_held_from_the_first_slice_until_its_client_leaves():
 def test_short_requests_start_beside_it_and_a_second_long_one_waits():
     gate = among_chats()
     first, second = send_long(gate), send_long(gate, text("second", 100_000))
-    assert gate.send(500) in gate.started
+    short = gate.send(500)
+    gate.wait(0.1)
+    assert short in gate.started
     feed(gate, first)
     assert {piece.request for piece in gate.slices[:-1]} == {first}
     assert gate.slices[-1].request is second

@@ -225,8 +225,6 @@ class Scheduler:
         for ticket in selection.awaiting_home:
             if ticket.awaits_home_since is None:
                 ticket.awaits_home_since = selection.now
-        for ticket in selection.awaiting_prefix:
-            ticket.has_awaited_prefix = True
         for engine, limit, until in selection.verdicts:
             engine.decided(limit, until, selection.now)
         for queue in selection.at_own_limit:

@@ -80,7 +80,6 @@ class Selection:
     verdicts: list[tuple[EngineState, Limit, float]] = field(default_factory=list)
     at_own_limit: dict[TenantQueue, None] = field(default_factory=dict)
     awaiting_home: list[Ticket] = field(default_factory=list)
-    awaiting_prefix: list[Ticket] = field(default_factory=list)
     held: dict[Request, Limit] = field(default_factory=dict)  # those that were tried in vain
     _by_floor: TenantQueue | None = None  # while its requests are tried ahead of their class
     _blockers: dict[EngineState, Blocker] = field(default_factory=dict)
@@ -108,7 +107,6 @@ class Selection:
         # That ends sooner than computing the prefix again would, here or on another engine.
         if engines and engines[0].compute.awaits_prefix(ticket, matches[engines[0]].cached_tokens):
             self._hold(ticket, Limit.PREFILL)
-            self.awaiting_prefix.append(ticket)
             return None
         if home and not is_promoted:
             self.awaiting_home.append(ticket)

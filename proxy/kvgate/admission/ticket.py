@@ -48,7 +48,6 @@ class Ticket:
     turn: "Turn[Ticket] | None" = None  # while it runs
     seat: Seat | None = None  # kept for it since its conversation's last turn
     awaits_home_since: float | None = None  # its home is the one engine with its prefix
-    has_awaited_prefix: bool = False  # while another request was computing it
     prefix_hashes: list[int] | None = None  # computed only for a large fleet
     is_over_cap: bool = False  # it arrived beyond its tenant's `max_concurrent`
 

@@ -35,13 +35,6 @@ class Cache:
         return self.usable_tokens / self._prefill.tokens_per_second
 
     @property
-    def checkpoint_share(self) -> float:
-        """What vLLM keeps of the window and state layers where a prompt has ended."""
-        footprint = self.ledger.footprint
-        room = footprint.per_window_token * footprint.window_tokens + footprint.state
-        return room / self.capacity if self.capacity else 0.0
-
-    @property
     def wants_samples(self) -> bool:
         return bool(self._fit and self._fit.num_samples < FIRST_SAMPLES and self.ledger.runs)
 

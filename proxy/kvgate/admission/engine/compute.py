@@ -3,6 +3,7 @@
 import math
 
 from kvgate.admission.engine.budget import Budget
+from kvgate.admission.engine.footprint import Footprint
 from kvgate.admission.engine.interval import STALE_SECONDS, Interval
 from kvgate.admission.engine.pace import Pace
 from kvgate.admission.engine.prefill import Prefill
@@ -86,7 +87,7 @@ class Compute:
             return self.pace.num_streams.bit_length()
         return 0
 
-    def start(self, run: Run, now: float, checkpoint_share: float, *, is_backlogged: bool) -> None:
+    def start(self, run: Run, footprint: Footprint, now: float, *, is_backlogged: bool) -> None:
         ticket, slicer = run.ticket, self.slicer
         seconds = self.cost.prompt_seconds(ticket, ticket.num_cached_tokens)
         run.known_tokens = ticket.num_cached_tokens
@@ -97,7 +98,7 @@ class Compute:
         if seconds >= SHARED_STEPS * self.cost.idle_step_seconds and len(run.leaves) == 1:
             self._leaders[run] = None
         if run.is_sliced:
-            slicer.open(run, now, checkpoint_share)
+            slicer.open(run, footprint, now)
             self.prefill.count_sliced(run, 1)
             self.pace.started(run)
             self._timing.tick(now)
@@ -139,8 +140,7 @@ class Compute:
             self.slicer.check_hit(run, usage, now)
         self.pace.stopped(run)
         self._leaders.pop(run, None)
-        self._timing.forget(run)
-        self._timing.tick(now)
+        self._timing.stopped(run, now, is_computed=is_computed)
         self.budget.lower_to(self.prefill.pending_seconds, now)
         return is_computed or usage is not None
 

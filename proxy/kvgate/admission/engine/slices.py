@@ -9,6 +9,7 @@ import math
 from dataclasses import dataclass
 
 from kvgate.admission.engine.budget import Budget
+from kvgate.admission.engine.footprint import Footprint
 from kvgate.admission.engine.pace import Pace
 from kvgate.admission.engine.run import Run
 from kvgate.admission.engine.step_cost import StepCost
@@ -21,9 +22,6 @@ SLICE_SECONDS = 0.14
 SLICE_STEPS = 5
 # Each slice repeats all before it, so their number is bounded whatever the prompt's length.
 MAX_SLICES = 100
-# vLLM keeps a sliding window or a recurrent state for the end of each slice, which pushes idle
-# conversations out. So those of one prompt may take only this share of the cache.
-MAX_CHECKPOINT_SHARE = 0.25
 # A slice that comes back in this share of its time was not computed, but found in some cache.
 FOUND_TIME_SHARE = 0.7
 # With speculative decoding, vLLM computes the end of a hit again.
@@ -93,14 +91,17 @@ class Slicer:
         """Whether a prompt of this class or a higher one is being fed."""
         return any(run.ticket.rank <= rank for run in self.feeds)
 
-    def open(self, run: Run, now: float, checkpoint_share: float) -> None:
-        """Each slice will leave a checkpoint that takes this share of the cache."""
+    def open(self, run: Run, footprint: Footprint, now: float) -> None:
+        """vLLM keeps a sliding window or a recurrent state for the end of each slice.
+
+        Those push idle conversations out, so together they may take as much as the prompt does.
+        """
         ticket, cost = run.ticket, self._cost
         whole_seconds = cost.prefill_seconds(0, ticket.num_prompt_tokens)
         usual = max(SLICE_SECONDS, SLICE_STEPS * cost.idle_step_seconds)
-        seconds = max(
-            usual, whole_seconds * max(1 / MAX_SLICES, checkpoint_share / MAX_CHECKPOINT_SHARE)
-        )
+        kept = footprint.room(ticket.num_prompt_tokens)
+        checkpoint = kept - footprint.per_token * ticket.num_prompt_tokens
+        seconds = max(usual, whole_seconds * max(1 / MAX_SLICES, checkpoint / kept))
         self.feeds[run] = Feed(run, seconds, now, self.hits_total or 0.0)
 
     def is_over(self, feed: Feed, now: float, *, is_backlogged: bool) -> bool:

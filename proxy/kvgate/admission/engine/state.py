@@ -102,7 +102,7 @@ class EngineState:
 
     def start(self, ticket: Ticket, now: float, *, is_backlogged: bool) -> Run:
         run = self.ledger.open(ticket, now)
-        self.compute.start(run, now, self.cache.checkpoint_share, is_backlogged=is_backlogged)
+        self.compute.start(run, self.ledger.footprint, now, is_backlogged=is_backlogged)
         if not ticket.request.forced_output and ticket.request.max_tokens:
             ticket.profile.lengths.started()
         self.cache.misses.expect(ticket.num_cached_tokens)

@@ -15,10 +15,10 @@ from kvgate.admission.engine.prefill import Prefill
 from kvgate.admission.engine.run import Run
 from kvgate.admission.engine.step_cost import StepCost, Work
 
-# A prompt is counted when its prefill ends. So a sample runs on until it is this many times as
-# long as the prefill that is under way.
-MIN_SAMPLE_SECONDS = 0.35
-SAMPLE_PREFILLS = 3.0
+MIN_SAMPLE_SECONDS = 0.35  # if it has prefill
+# A prompt is counted when its prefill ends, so one that is under way blurs a sample's end. The
+# sample then runs on until it is this many times as long as the blur; fewer while little is known.
+SAMPLE_BLURS = 10
 # An engine may stand idle for this long while a request travels to it and is tokenized.
 TRANSIT_SECONDS = 0.25
 
@@ -51,6 +51,7 @@ class Timing:
         self._prompts_total = 0.0  # these two are as of the last scrape that they moved in
         self._decoding = _Decoding()
         self._has_preempted = False  # sequences that may not have come back yet
+        self._has_aborted = False  # a prompt, since the last scrape
         self._marks: dict[Run, _Mark] = {}
 
     def steps(self, now: float) -> float:
@@ -73,7 +74,9 @@ class Timing:
         added = self._cost.added_seconds(prefill_seconds, self._pace.num_sequences)
         self._guessed_steps -= added / self._step_seconds
 
-    def forget(self, run: Run) -> None:
+    def stopped(self, run: Run, now: float, *, is_computed: bool) -> None:
+        self.tick(now)
+        self._has_aborted |= not is_computed  # and so is in no counter
         self._marks.pop(run, None)
 
     def time_request(self, run: Run, steps: float, now: float) -> None:
@@ -107,9 +110,10 @@ class Timing:
         steps = self._add_steps(interval, interval.generated_tokens, seconds)
         self._counted_steps += steps
         # What a preempted sequence computes again is in no counter, and it ends one huge gap.
-        is_spoiled = self._has_preempted or bool(interval.preemptions)
-        self._has_preempted = is_spoiled and (reading.num_waiting or 0) > self._prefill.num_pending_sequences
-        if is_spoiled:
+        self._has_preempted |= bool(interval.preemptions)
+        if self._has_preempted or self._has_aborted:
+            self._has_preempted &= (reading.num_waiting or 0) > self._prefill.num_pending_sequences
+            self._has_aborted = False
             self._begin_sample(now)
             return steps
         work = self._work
@@ -117,8 +121,12 @@ class Timing:
             work.unsure_seconds += seconds
         self._add_prefill(interval)
         # Steps with no prefill are the best evidence of the idle step, so they are not mixed in.
-        least = MIN_SAMPLE_SECONDS if work.prefill_tokens or prefill_age_seconds else 0.0
-        if work.seconds > max(least, SAMPLE_PREFILLS * prefill_age_seconds):
+        least = MIN_SAMPLE_SECONDS if work.prefill_tokens else 0.0
+        if prefill_age_seconds or self._prefill.pending:
+            # That prompt may have begun in the step that ended the one before it.
+            blur = prefill_age_seconds + seconds / max(1.0, steps)
+            least = max(least, blur * min(SAMPLE_BLURS, 1 + self._cost.num_samples))
+        if work.seconds >= least:
             self._cost.learn(work, now)
             self._begin_sample(now)
         return steps
