@@ -91,7 +91,7 @@ class World:
         )
         request.shadow = request.tenant != "capped" and rng.random() < 0.05
         try:
-            self.core.check_room(request.tenant, request.model, request.num_bytes, request.member)
+            self.core.check_room(request.tenant, request.model, request.member)
             self.core.submit(request, self.now)
             self.waiting[request] = self.now
         except Refusal as refusal:

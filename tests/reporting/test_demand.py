@@ -23,7 +23,7 @@ BOUND_BY = {
 
 @cache
 def capacity(bound):
-    return capacity_per_second(*BOUND_BY[bound], seconds=60)
+    return capacity_per_second(*BOUND_BY[bound], seconds=120)
 
 
 @pytest.mark.parametrize(

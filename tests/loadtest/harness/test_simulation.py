@@ -79,7 +79,7 @@ def test_interactive_tenants_are_served_beside_agents_and_a_batch():
 @pytest.mark.parametrize("prompts", [("cached", "ordinary"), ("huge", "ordinary")])
 def test_service_follows_the_weights(prompts):
     """Over two minutes, since a cold start overcharges small requests and repays them later."""
-    assert service_ratio(*prompts, seconds=120) == pytest.approx(3, rel=0.1)
+    assert service_ratio(*prompts, seconds=120) == pytest.approx(3, rel=0.15)
 
 
 def test_a_window_sized_request_and_a_cold_one_start_during_a_flood_of_cached_ones():

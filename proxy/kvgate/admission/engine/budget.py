@@ -35,15 +35,13 @@ class Budget:
         self._until = [-math.inf] * _NUM_CLASSES
         self._long_until = [-math.inf] * _NUM_CLASSES
 
-    def is_spent(self, now: float) -> bool:
-        return max(self._until[-1], self._long_until[-1]) > now
-
-    def ready_at(self, rank: int, *, is_long: bool = False, half_full: bool = False) -> float:
-        until = max(self._until[rank], self._long_until[rank]) if is_long else self._until[rank]
+    def lead_seconds(self, *, half_full: bool) -> float:
+        """How much booked time may be left when the next prompt goes."""
         step = self._pace.step_seconds
-        if half_full:
-            return until - HALF_FULL_STEPS * step
-        return until - max(ROOMY_SECONDS, ROOMY_STEPS * step)
+        return HALF_FULL_STEPS * step if half_full else max(ROOMY_SECONDS, ROOMY_STEPS * step)
+
+    def booked_until(self, rank: int, *, long_too: bool = False) -> float:
+        return max(self._until[rank], self._long_until[rank]) if long_too else self._until[rank]
 
     def book(self, rank: int, seconds: float, now: float) -> None:
         """A prefill that takes this long has been sent."""

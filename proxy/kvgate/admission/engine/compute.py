@@ -33,7 +33,8 @@ class Compute:
 
     def wants_readings(self, now: float) -> bool:
         is_new = self.pace.num_sequences > 0 and self.cost.num_samples < FIRST_SAMPLES
-        return is_new or (self.pace.is_on and self.budget.is_spent(now)) or bool(self.slicer.feeds)
+        is_paced = self.pace.is_on and self.budget.booked_until(Priority.BATCH.rank) > now
+        return is_new or is_paced or bool(self.slicer.feeds)
 
     def is_long(self, ticket: Ticket, num_cached_tokens: int) -> bool:
         return self.cost.prompt_seconds(ticket, num_cached_tokens) >= self.cost.long_seconds
@@ -47,7 +48,10 @@ class Compute:
             return Limit.PREFILL, math.inf
         if not self.pace.has_room(ticket, rank):
             return Limit.PACE, math.inf
-        ready_at = self.budget.ready_at(rank, is_long=is_long, half_full=half_full)
+        lead = self.budget.lead_seconds(half_full=half_full)
+        # vLLM may keep short prompts behind a long one, so only a lead's worth may try to pass.
+        long_too = is_long or (self.prefill.has_long and self.prefill.short_seconds(rank) > lead)
+        ready_at = self.budget.booked_until(rank, long_too=long_too) - lead
         if ready_at <= now:
             return Limit.NOTHING, now
         return Limit.PACE if self.pace.share(rank) < 1 else Limit.PREFILL, ready_at

@@ -54,6 +54,11 @@ class Prefill:
     def has_long(self) -> bool:
         return any(sent.is_long for sent in self._pending.values())
 
+    def short_seconds(self, rank: int) -> float:
+        """The prefill time of the short prompts of this class and higher ones."""
+        ahead = (s for run, s in self._pending.items() if run.ticket.rank <= rank and not s.is_long)
+        return sum(self._cost.tokens_seconds(sent.num_tokens, sent.pairs) for sent in ahead)
+
     def age_seconds(self, now: float) -> float:
         """For how long vLLM may have been computing a prompt that it has not finished."""
         return now - self._moved_at if self._pending else 0.0

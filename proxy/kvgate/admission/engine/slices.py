@@ -115,8 +115,9 @@ class Slicer:
         return not self._next_end(feed) and now >= self.ready_at(feed)
 
     def ready_at(self, feed: Feed) -> float:
-        """A slice takes no more lead than any request, and the queue is served first."""
-        return min(feed.due_at, self._budget.ready_at(feed.run.ticket.rank, half_full=True))
+        """A slice has the least lead, so that short prompts of its class go first."""
+        until = self._budget.booked_until(feed.run.ticket.rank)
+        return min(feed.due_at, until - self._budget.lead_seconds(half_full=True))
 
     @property
     def next_due_at(self) -> float:
