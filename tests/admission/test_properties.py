@@ -82,7 +82,6 @@ class World:
             forced_output=rng.random() < 0.1,
             cache_namespace=rng.choice(["", "", "salt"]),
             reads_cache=rng.random() < 0.9,
-            num_bytes=rng.randrange(900),
             max_wait_seconds=rng.choice([None, None, 0, 1]),
             pools=rng.choice([None, None, None, frozenset("ac")]),
             exact_ids=rng.random() < 0.9,

@@ -88,7 +88,8 @@ def test_prompts_come_in_four_shapes():
 def test_sequences_are_prompts_times_choices_and_are_capped():
     policy = FieldPolicy(max_sequences=6)
     assert demand_of(Api.COMPLETIONS, policy, prompt=["a", "b"], n=3).n == 3
-    assert demand_of(n=4, use_beam_search=True).n == demand_of(n=2, best_of=4).n == 4
+    assert demand_of(n=4, use_beam_search=True).n == 4
+    assert demand_of(n=2, best_of=4).n == 2  # vLLM ignores it
     assert "8 sequences" in refusal_of(Api.COMPLETIONS, policy, prompt=["a", "b"], n=4).message
 
 
@@ -136,7 +137,6 @@ def test_traits_name_what_a_request_uses():
         (Api.CHAT, {"messages": [{"role": "user", "content": [{"type": "text", "text": 0}]}]}),
         (Api.CHAT, {"messages": [{"role": "assistant", "content": "a", "tool_calls": ""}]}),
         (Api.CHAT, {"messages": [{"role": "user", "content": "a", "tool_calls": 5}]}),
-        (Api.CHAT, {"best_of": 0}),
         (Api.COMPLETIONS, {"prompt": [1, "2", 3.0], "include_reasoning": []}),
         (Api.MESSAGES, {"ignore_eos": "text", "min_tokens": {}, "stream_interval": 0}),
     ],

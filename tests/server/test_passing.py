@@ -179,16 +179,10 @@ async def test_a_second_nodes_ranks_are_probed(start_gate, start_vllm, is_local,
     assert {call.headers["X-data-parallel-rank"] for call in vllm.calls} == ranks
 
 
-@pytest.mark.parametrize(
-    ("version", "sent"), [("0.9.1", False), ("0.9.2", True), ("0.1.dev9", True)]
-)
-async def test_a_priority_goes_only_to_a_release_that_takes_it(
-    start_gate, start_vllm, version, sent
-):
-    gate = await start_gate(vllm := await start_vllm(version=version))
+async def test_a_priority_goes_to_messages_in_a_header(start_gate, start_vllm):
+    gate = await start_gate(vllm := await start_vllm())
     await gate.send("/v1/messages", json=chat_body(max_tokens=5))
-    assert ("priority" in vllm.calls[0].body) is sent
-    assert vllm.calls[0].headers.get("X-Vllm-Priority") == ("1" if sent else None)
+    assert vllm.calls[0].headers["X-Vllm-Priority"] == "1"
 
 
 async def test_a_private_cache_is_never_silently_shared(start_gate, start_vllm):

@@ -17,7 +17,6 @@ from kvgate.upstream import (
 from kvgate.upstream.discovery import Listing
 from tests.support.mock_vllm import MockVllm
 
-OLD = 'vllm:gpu_cache_usage_perc{model_name="m"} %s'
 NEW = 'vllm:kv_cache_usage_perc{engine="0",model_name="m"} %s'
 RUNNING = 'vllm:num_requests_running{engine="0",model_name="m"} 3.0'
 
@@ -32,7 +31,7 @@ def facts(*lines):
 
 def config(engine=0, **labels):
     labels |= {"dtypes": "['a', \\\"b\\\"]", "sliding_window": "None"}
-    labels |= {} if engine is None else {"engine": engine}
+    labels |= {"engine": engine}
     pairs = ",".join(f'{name}="{value}"' for name, value in labels.items())
     return f"vllm:cache_config_info{{{pairs}}} 1.0"
 
@@ -40,16 +39,14 @@ def config(engine=0, **labels):
 @pytest.mark.parametrize(
     ("lines", "usage"),
     [
-        ([OLD % 0.4], 0.4),
         ([NEW % 0.4], 0.4),
-        ([OLD % 0.4, NEW % 0.4], 0.4),
         ([NEW % "1.0"], 1.0),
         ([NEW % "4e-01 1700000000\r"], 0.4),
         ([], None),
         *(([NEW % junk], None) for junk in ("NaN", "+Inf", "-1", "many")),
     ],
 )
-def test_cache_usage_is_read_under_either_name_and_is_otherwise_unknown(lines, usage):
+def test_cache_usage_is_read_or_else_is_unknown(lines, usage):
     assert scrape(*lines, RUNNING).readings[0].kv_usage == usage
 
 
@@ -91,12 +88,11 @@ def test_a_page_of_junk_reveals_nothing(page):
             65536,
             "blocks",
         ),
-        ([config(None, block_size=16, num_gpu_blocks=4096)], 65536, "blocks"),
         ([config(rank, block_size=64, num_gpu_blocks=202) for rank in (0, 1)], 6400, "blocks"),
         ([config(block_size=16, num_gpu_blocks="None")], None, "not in"),
         ([], None, "not in"),
     ],
-    ids=["current", "older", "V0", "data parallel", "unset", "no stats"],
+    ids=["current", "older", "data parallel", "unset", "no stats"],
 )
 def test_capacity_is_per_engine_and_has_a_source(lines, tokens, source):
     capacity = facts(*lines).capacity()
@@ -138,10 +134,6 @@ def test_an_encoder_has_no_cache_to_limit_it_but_a_server_without_metrics_gets_t
     assert encoder.pool_spec(None, None, 64) == PoolSpec(None)
     assert encoder.capacity().warning is None
     assert facts().pool_spec(None, None, 64) == PoolSpec(None, max_num_seqs=64)
-
-
-def test_only_an_engine_known_to_be_v1_is_sent_priorities():
-    assert [facts(line).takes_priority for line in (NEW % 0, OLD % 0, "")] == [True, False, False]
 
 
 @pytest.mark.parametrize(

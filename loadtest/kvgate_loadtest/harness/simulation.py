@@ -135,7 +135,7 @@ def _pool_spec(setup: Setup, config: EngineConfig) -> PoolSpec:
         if config.layout.num_state_layers:  # the engine enlarges its blocks, and does not tell
             labels["block_size"] = "16"
     listing = Listing(("model",), (), None, config.max_model_len, protected=False)
-    facts = Facts(listing, None, Scrape({0: Reading()}, labels, labels_engines=True))
+    facts = Facts(listing, None, Scrape({0: Reading()}, labels))
     return facts.pool_spec(None, None, Limits().fallback_max_num_seqs)
 
 

@@ -47,7 +47,6 @@ class QueueLimits:
     """Bounds on one model's queue."""
 
     max_requests: int = 10_000
-    max_bytes: int = 1 << 30
 
 
 class Sizing(StrEnum):
@@ -126,7 +125,6 @@ class Request:
     forced_output: bool = False  # the answer will run to `max_tokens`
     cache_namespace: str = ""  # adapter and `cache_salt`: prefixes match only within one
     reads_cache: bool = True
-    num_bytes: int = 0  # memory held while it waits
     max_wait_seconds: float | None = None  # the client's own bound, if it gave one
     shadow: bool = False  # start at once, and report what would have happened
     pools: frozenset[str] | None = None  # the only ones that can serve it; None for any

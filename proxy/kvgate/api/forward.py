@@ -67,7 +67,7 @@ def slice_body(
     token_ids: memoryview,
     *,
     model: str,
-    priority: int | None,
+    priority: int,
     request_id: str,
     cache_salt: str | None,
 ) -> bytes:

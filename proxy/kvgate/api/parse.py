@@ -163,11 +163,7 @@ _READERS: dict[Api, Callable[[Demand, FieldPolicy], None]] = {
 def _read_sampling(demand: Demand, *, echo_scores_prompt: bool) -> None:
     """The fields that only chat and text completions have."""
     body = demand.body
-    # A beam search is `n` wide. Old engines run `best_of` sequences and return `n` of them.
-    demand.n = take_int(body, "n", minimum=1) or 1
-    if "best_of" in body:
-        with _left_to_vllm():
-            demand.n = max(demand.n, take_int(body, "best_of", minimum=1) or 1)
+    demand.n = take_int(body, "n", minimum=1) or 1  # also the width of a beam search
     scores_prompt = take_bool(body, "echo") and echo_scores_prompt
     demand.reads_cache = not scores_prompt and body.get("prompt_logprobs") is None
     read_stream_options(demand)

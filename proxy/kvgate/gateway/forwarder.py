@@ -112,7 +112,7 @@ class Forwarder:
                 headers[RANK_HEADER] = str(rank)
             exchange.record.engine = pool.engine.rank
             if isinstance(step, Slice):
-                body = job.slice_for(replica, exchange.id, step.num_tokens)
+                body = job.slice_for(exchange.id, step.num_tokens)
                 exchange.record.slices += 1
                 booking.sliced(await send_slice(exchange, replica, pool.engine, body, headers))
                 continue

@@ -75,7 +75,7 @@ class Job:
             self.demand,
             model=self.target.name,
             limit=self.limit,
-            priority=self._priority(replica),
+            priority=self.tenant.priority.rank,
             request_id=request_id,
             cache_salt=self.cache_salt,
             vllm_adds_prefix=_is_rust(replica),
@@ -86,15 +86,15 @@ class Job:
         if exchange.record.request_id != exchange.id and not _is_older(replica, REPEATED_IDS_SINCE):
             headers["X-Request-Id"] = exchange.record.request_id
         # This API has no such field in its body.
-        if self.demand.api.wire.is_anthropic and (priority := self._priority(replica)):
+        if self.demand.api.wire.is_anthropic and (priority := self.tenant.priority.rank):
             headers["X-Vllm-Priority"] = str(priority)
         return headers
 
-    def slice_for(self, replica: Replica, request_id: str, num_tokens: int) -> bytes:
+    def slice_for(self, request_id: str, num_tokens: int) -> bytes:
         return slice_body(
             memoryview(self.request.prompts[0])[: num_tokens * TOKEN_BYTES],
             model=self.target.name,
-            priority=self._priority(replica),
+            priority=self.tenant.priority.rank,
             request_id=f"{request_id}-slice-{num_tokens}",
             cache_salt=self.cache_salt,
         )
@@ -108,10 +108,6 @@ class Job:
         """Check our count against vLLM's."""
         if usage and not self.counter.verify(self.demand, self.counted, usage.prompt_tokens):
             metrics.count_mismatches.labels(self.target.model).inc()
-
-    def _priority(self, replica: Replica) -> int | None:
-        takes_priority = replica.facts is not None and replica.facts.takes_priority
-        return self.tenant.priority.rank if takes_priority else None
 
 
 def make_job(
@@ -150,7 +146,6 @@ def make_job(
         forced_output=demand.forced_output,
         cache_namespace=_cache_namespace(target.adapter, cache_salt),
         reads_cache=demand.reads_cache,
-        num_bytes=demand.num_bytes + sum(map(len, counted.prompts)),
         shadow=exchange.record.shadow,
         pools=_pools(demand, target),
         member=exchange.record.member or "",

@@ -16,7 +16,6 @@ _DEFAULT_BLOCK_SIZE = 16
 _RUST_OWNER = "vllm-frontend-rs"
 
 # The first releases of vLLM that are known to do these things.
-PRIORITY_SINCE = (0, 9, 2)
 REPEATED_IDS_SINCE = (0, 20)  # before, two running requests with one id are an error
 MESSAGES_SALT_SINCE = (0, 27)  # before, /v1/messages ignores `cache_salt`
 
@@ -77,11 +76,6 @@ class Facts:
     def prefix_caching(self) -> bool:
         return self.scrape.cache_config.get("enable_prefix_caching") != "False"
 
-    @property
-    def takes_priority(self) -> bool:
-        """The V0 engine and the first releases of V1 fail a request that has a priority."""
-        return self.scrape.labels_engines and not self.is_older_than(PRIORITY_SINCE)
-
     def is_older_than(self, release: tuple[int, ...]) -> bool:
         """False if unknown, as for a build from source, which calls itself 0.1."""
         return (0, 2) <= _release(self.version or "") < release
@@ -94,8 +88,7 @@ class Facts:
         has_states = _count(labels, "mamba_block_size") is not None
         # Every engine's series repeats the sum over all engines.
         num_blocks = (_count(labels, "num_gpu_blocks") or 0) // len(self.ranks)
-        # V1 keeps one block back as a placeholder.
-        usable = (num_blocks - self.scrape.labels_engines) * size
+        usable = (num_blocks - 1) * size  # vLLM keeps one block back as a placeholder
         if num_blocks == 1:
             return Capacity(None, "/metrics: an encoder model keeps no cache")
         if reported is None:

@@ -13,7 +13,7 @@ from kvgate.admission.messages import Reading
 # Most of the page is histograms, and it is read several times a second. One scan picks our
 # lines, where a full parse would hold the event loop for milliseconds.
 _WANTED = re.compile(
-    rb"\n(process_start_time_seconds|vllm:(?:(?:kv|gpu)_cache_usage_perc|cache_config_info"
+    rb"\n(process_start_time_seconds|vllm:(?:kv_cache_usage_perc|cache_config_info"
     rb"|num_requests_(?:running|waiting|waiting_by_reason)|engine_sleep_state"
     rb"|(?:num_preemptions|generation_tokens|prompt_tokens(?:_cached)?)_total"
     rb"|prefix_cache_hits_total"
@@ -30,7 +30,6 @@ class Scrape:
 
     readings: Mapping[int, Reading] = field(default_factory=dict)  # by data-parallel rank
     cache_config: Mapping[str, str] = field(default_factory=dict)
-    labels_engines: bool = False  # vLLM's V1 engine does; the old V0 engine does not
     asleep: bool = False
     started_at: float | None = None  # missing when vLLM runs several API servers
 
@@ -51,7 +50,7 @@ def parse_metrics(page: bytes, round_trip_seconds: float = 0.0) -> Scrape:
     """A series that is missing or unreadable is unknown, never 0."""
     engines: dict[int, dict[bytes, float]] = {}
     configs: list[bytes] = []
-    labels_engines = asleep = False
+    asleep = False
     started_at = None
     for name, labels, text in _WANTED.findall(b"\n" + page):
         value = _number(text)
@@ -63,7 +62,6 @@ def parse_metrics(page: bytes, round_trip_seconds: float = 0.0) -> Scrape:
         if name.endswith(b"_by_reason") and b'reason="deferred"' not in labels:
             continue
         engine = _ENGINE.search(labels)
-        labels_engines |= engine is not None
         engines.setdefault(int(engine[1]) if engine else 0, {})[name] = value
         if name == b"vllm:cache_config_info":
             configs.append(labels)
@@ -72,7 +70,7 @@ def parse_metrics(page: bytes, round_trip_seconds: float = 0.0) -> Scrape:
     readings = {rank: _reading(engines[rank], round_trip_seconds) for rank in sorted(engines)}
     # Line order varies with several API servers, and a changed choice would read as a restart.
     cache_config = _cache_config(min(configs)) if configs else {}
-    return Scrape(readings, cache_config, labels_engines, asleep, started_at)
+    return Scrape(readings, cache_config, asleep, started_at)
 
 
 def _reading(series: dict[bytes, float], round_trip_seconds: float) -> Reading:
@@ -80,7 +78,7 @@ def _reading(series: dict[bytes, float], round_trip_seconds: float) -> Reading:
         # Some releases export a series under its old and its new name. They are one figure.
         return next((series[key] for name in names if (key := b"vllm:" + name) in series), None)
 
-    usage = first(b"kv_cache_usage_perc", b"gpu_cache_usage_perc")
+    usage = first(b"kv_cache_usage_perc")
     running, waiting = first(b"num_requests_running"), first(b"num_requests_waiting")
     deferred = first(b"num_requests_waiting_by_reason")
     firsts = first(b"time_to_first_token_seconds_count")
