@@ -17,6 +17,7 @@ from itertools import chain, islice
 from kvgate.admission.conversations import Seat
 from kvgate.admission.engine.group import Engines
 from kvgate.admission.engine.prefix_tree import Match
+from kvgate.admission.engine.speeds import fast_enough
 from kvgate.admission.engine.state import EngineState, KeptRoom
 from kvgate.admission.fair_tree import Share
 from kvgate.admission.messages import Limit, Request
@@ -146,6 +147,8 @@ class Selection:
     def preferred(self, ticket: Ticket) -> tuple[list[EngineState], EngineState | None]:
         """The engines from best to worst, and its home: the one with its prefix, if any."""
         matches = self.look_up(ticket).matches
+        if len(matches) > 1:
+            matches = fast_enough(ticket, matches, self.now)
         if len(matches) <= 1:
             return list(matches), None
         saving = {engine: m.cached_tokens - m.popular_tokens for engine, m in matches.items()}

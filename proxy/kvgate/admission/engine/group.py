@@ -9,6 +9,7 @@ from itertools import islice
 
 import xxhash
 
+from kvgate.admission.engine.speeds import slow_in_general
 from kvgate.admission.engine.state import EngineState
 from kvgate.admission.messages import TOKEN_BYTES
 from kvgate.admission.ticket import Ticket
@@ -46,7 +47,10 @@ class Engines:
             return engines
         # Fullness is not the only limit, so those that have just held a request give way.
         ready = [engine for engine in engines if engine.full_until <= now]
-        by_fullness = sorted(ready or engines, key=lambda e: (e.fullness, e.last_started_at))
+        slow = slow_in_general(ready)
+        by_fullness = sorted(
+            ready or engines, key=lambda e: (e in slow, e.fullness, e.last_started_at)
+        )
         return by_fullness[: NUM_LEAST_FULL if ready else 1]
 
     def with_prefix(self, ticket: Ticket) -> list[EngineState]:

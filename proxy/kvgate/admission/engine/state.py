@@ -42,6 +42,7 @@ class EngineState:
         self.cache = Cache(spec, self.prefill)
         self.ledger = self.cache.ledger
         self.last_started_at = -math.inf
+        self.last_ticket_number = 0
         self.fullness = 0.0  # a share, as of its last event
         self.full_until = -math.inf  # it has held a request back, and nothing has happened since
         self.reading = Reading()  # the last
@@ -107,6 +108,7 @@ class EngineState:
             ticket.profile.lengths.started()
         self.cache.misses.expect(ticket.num_cached_tokens)
         self.last_started_at = now
+        self.last_ticket_number = max(self.last_ticket_number, ticket.number)
         self._changed(now)
         return run
 
