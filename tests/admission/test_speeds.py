@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 
-from kvgate.admission.engine import speeds
 from kvgate_loadtest.harness.defaults import loop
 from kvgate_loadtest.harness.simulation import NO_SETTINGS, Setup, _Simulation, simulate
 from kvgate_loadtest.sim.config import EngineConfig
@@ -33,9 +32,8 @@ def test_a_slow_replica_does_its_part_under_overload():
     assert slow_share(simulate(loop(300, 300, 0, 1), setup)) > 0.25
 
 
-def test_a_replica_that_has_recovered_is_found_to_be_fast(monkeypatch):
-    monkeypatch.setattr(speeds, "TRIAL_REQUESTS", 25)
+def test_a_replica_that_has_recovered_is_found_to_be_fast():
     simulation = _Simulation(Setup(other_replicas=[SLOW], tenants=NO_SETTINGS))
     engine = simulation._replicas["1"].engine
     simulation._clock.after(10, lambda: setattr(engine, "config", replace(SLOW, speed=1)))
-    assert slow_share(simulation.run(chats(8, 60))) > 0.25
+    assert slow_share(simulation.run(chats(16, 50))) > 0.25

@@ -6,15 +6,13 @@ An engine that is passed over shows nothing of its speed, so it is tried again n
 from collections.abc import Collection
 
 from kvgate.admission.engine.prefix_tree import Match
-from kvgate.admission.engine.state import EngineState
+from kvgate.admission.engine.state import TRIAL_REQUESTS, EngineState
 from kvgate.admission.ticket import Ticket
 
 # What is learned of equal engines differs by less than this, and the least full of them is best.
 SLOW_RATIO = 1.5
 # A request that has waited this long for the fast engines shows that they are not enough.
 MAX_WAIT_SECONDS = 1.0
-# Each engine is tried once in this many requests for each engine, so under 1% of them are trials.
-TRIAL_REQUESTS = 100
 
 
 def fast_enough(

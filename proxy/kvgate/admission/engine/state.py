@@ -17,6 +17,8 @@ from kvgate.admission.ticket import Ticket
 
 PROGRESS_SECONDS = 0.1  # how old the answers' progress may be when a decision uses it
 BUSY_REST_SECONDS = 0.25
+# A slow engine is tried once in this many requests for each engine, so under 1% of them are trials.
+TRIAL_REQUESTS = 100
 
 
 @dataclass(slots=True)
@@ -108,6 +110,8 @@ class EngineState:
             ticket.profile.lengths.started()
         self.cache.misses.expect(ticket.num_cached_tokens)
         self.last_started_at = now
+        if ticket.number - self.last_ticket_number >= TRIAL_REQUESTS:
+            self.compute.cost.doubt_speed()
         self.last_ticket_number = max(self.last_ticket_number, ticket.number)
         self._changed(now)
         return run

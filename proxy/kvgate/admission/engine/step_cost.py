@@ -112,6 +112,10 @@ class StepCost:
         if 0 < self._parts(work)[0] < (least := work.seconds - work.unsure_seconds):
             self._correct(work, least)
 
+    def doubt_speed(self) -> None:
+        """It has been left out for long, and one request must show whether it is still as slow."""
+        self._covariance += np.outer(_SPEED, _SPEED)
+
     def _correct(self, work: Work, seconds: float) -> Floats:
         """An iterated Kalman update. Gives what it would take from the covariance."""
         before = self._logs
