@@ -163,29 +163,28 @@ class FairTree(Generic[T]):
         """
         member = self._open(place)
         path = _path(member)
-        owed_to = next((share for share in path if self._is_owed(share)), None)
+        owed_to = next(filter(self._is_owed, path), None) if self._member_of else None
         for share in path:
-            assert share.parent is not None
-            self._raise_level(share.parent, share, cost + forecast, lead / share.weight)
+            self._raise_level(share, cost + forecast, lead / share.weight)
             if share.floor and (owed_to is None or share is owed_to):
                 ahead = (share.mark - self._total) * share.floor
                 ahead = min(max(ahead, -lead), _DEBT_REQUESTS * (cost + forecast))
                 share.mark = self._total + (ahead + cost + forecast) / share.floor
         self._total += cost + forecast
-        self._charge(member, cost, forecast)
+        self._charge(path, cost, forecast)
         return Turn(member, forecast, owed_to)
 
     def end(self, turn: Turn[T], cost: float = 0.0) -> None:
         """`cost` takes the place of its forecast."""
-        correction = cost - turn.forecast
+        path, correction = _path(turn.member), cost - turn.forecast
         self._total += correction
         if (owed_to := turn.owed_to) is None:
             # What was given beyond a floor may have been forgiven, so its refund earns no credit.
-            for share in _path(turn.member):
+            for share in path:
                 share.mark += correction
         elif owed_to.floor:
             owed_to.mark += correction / owed_to.floor
-        self._charge(turn.member, cost, -turn.forecast)
+        self._charge(path, cost, -turn.forecast)
         self._close(turn.member)
 
     def _is_owed(self, share: Share[T]) -> bool:
@@ -197,22 +196,25 @@ class FairTree(Generic[T]):
             return share is not first
         return len(self.classes) > 1 or len(first.waiting) > 1
 
-    def _raise_level(self, parent: Share[T], share: Share[T], cost: float, lead: float) -> None:
-        sample, typical = math.log(max(cost, 1) / share.weight), parent.log_typical
-        typical = sample if typical is None else typical + (sample - typical) / _MEMORY_REQUESTS
-        parent.log_typical = typical
-        is_waiting = share in parent.waiting
-        share.settled += max(
-            0.0, parent.level - is_waiting * (lead + parent.typical) - share.service
-        )
-        least = parent.waiting.first if parent.waiting else share
-        parent.level = max(parent.level, max(least.settled, share.settled - lead) + parent.typical)
+    def _raise_level(self, share: Share[T], cost: float, lead: float) -> None:
+        parent = share.parent
+        assert parent is not None
+        sample, before = math.log(max(cost, 1) / share.weight), parent.log_typical
+        after = sample if before is None else before + (sample - before) / _MEMORY_REQUESTS
+        parent.log_typical, typical = after, math.exp(after)
+        least, lowest = share, parent.level
+        if parent.waiting:
+            least = parent.waiting.first
+            lowest -= (share in parent.waiting) * (lead + typical)
+        share.settled += max(0.0, lowest - share.service)
+        parent.level = max(parent.level, least.settled + typical, share.settled - lead + typical)
 
-    def _charge(self, member: Share[T], cost: float, forecast: float) -> None:
-        for share in _path(member):
+    def _charge(self, path: list[Share[T]], cost: float, forecast: float) -> None:
+        for share in path:
             share.settled += cost / share.weight
             share.forecast += forecast
-        self._sort(member)
+        if self._member_of:  # with nobody waiting there is no order to keep
+            self._sort(path[0])
 
     def _sort(self, lowest: Share[T]) -> None:
         """Gives a share, and each above it, its place among those that wait."""

@@ -193,6 +193,8 @@ class Selection:
         holds_them_up = by_floor and self.waiting.tree.classes.first.rank == 0
         share = self.interactive_share if ticket.rank and not holds_them_up else 0.0
         kept = KeptRoom(share, keeps_slots=share > MIN_SHARE, by_floor=by_floor)
+        if not (engine.seats or engine.ledger.seated_tenants()):
+            return kept
         found = self.look_up(ticket)
         if found.seat in engine.seats:
             # Its room was kept for it. A turn that has grown much leaves room like any newcomer.

@@ -22,10 +22,10 @@ class Profile:
     lengths: AnswerLengths = field(default_factory=AnswerLengths)
     returns: Returns = field(default_factory=Returns)
 
-    @property
-    def place(self) -> Place:
+    def place(self, member: str = "", member_weight: float = 1.0) -> Place:
         policy = self.policy
-        return Place(policy.priority.rank, policy.name, policy.weight, policy.min_share)
+        rank = policy.priority.rank
+        return Place(rank, policy.name, policy.weight, policy.min_share, member, member_weight)
 
     def forecast_output_tokens(self, request: Request) -> int:
         limit = request.max_tokens
@@ -61,7 +61,7 @@ class Ticket:
 
     @property
     def place(self) -> Place:
-        return Place(*self.profile.place[:4], self.request.member, self.request.member_weight)
+        return self.profile.place(self.request.member, self.request.member_weight)
 
     @property
     def work(self) -> int:

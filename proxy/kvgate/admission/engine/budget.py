@@ -53,9 +53,10 @@ class Budget:
 
     def lower_to(self, pending_seconds: float, now: float) -> None:
         """vLLM has at most this much left to do. What is owed to protected streams stays owed."""
-        if not self._pace.is_on:
-            for books in self._until, self._long_until:
-                books[:] = (min(until, now + pending_seconds) for until in books)
+        latest = now + pending_seconds
+        for books in self._until, self._long_until:
+            if max(books) > latest and not self._pace.is_on:
+                books[:] = [min(until, latest) for until in books]
 
     def raise_to(self, unbegun: Iterable[tuple[int, float]], now: float) -> None:
         """vLLM had not begun prompts of these classes and times when its last step ended."""

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 
 from kvgate.admission.engine.footprint import Footprint
 from kvgate.admission.engine.forecast import Forecast, Peak, Shape, draw_curves
@@ -82,7 +82,7 @@ class Ledger:
         tails = self._private_room - self.footprint.per_token * self._private_tokens
         return Peak(peak.running, peak.with_seats + max(kept.values(), default=0) * tails)
 
-    def seated_tenants(self) -> Iterable[str]:
+    def seated_tenants(self) -> Collection[str]:
         """Those whose running requests are likely to leave seats."""
         return self._seated_tenants
 

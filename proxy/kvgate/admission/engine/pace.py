@@ -36,6 +36,7 @@ class _Load:
 
 class Pace:
     def __init__(self, cost: StepCost) -> None:
+        self.num_sequences, self.context_tokens = 0, 0.0  # of all classes
         self._cost = cost
         self._streams: dict[Run, tuple[int, float | None]] = {}  # to their class and target
         self._promises: Counter[tuple[int, float | None]] = Counter()
@@ -62,17 +63,9 @@ class Pace:
         return max(self.gap_seconds, self.step_seconds) > self._asked_seconds
 
     @property
-    def num_sequences(self) -> int:
-        return sum(load.num_sequences for load in self._loads)
-
-    @property
-    def context_tokens(self) -> float:
-        return sum(load.context_tokens for load in self._loads)
-
-    @property
     def step_seconds(self) -> float:
         """With what runs now, and no prefill."""
-        return self._decode_seconds(self._loads)
+        return self._cost.decode_seconds(self.num_sequences, self.context_tokens)
 
     @property
     def batch_share(self) -> float:
@@ -129,6 +122,7 @@ class Pace:
     def recount(self, runs: Iterable[Run]) -> None:
         """Call when the answers have grown."""
         self._loads = [_Load() for _ in Priority]
+        self.num_sequences, self.context_tokens = 0, 0.0
         for run in runs:
             self._count(run, 1)
 
@@ -151,6 +145,8 @@ class Pace:
         load, prompt = self._loads[ticket.rank], ticket.num_prompt_tokens * request.n
         generated = run.generated_tokens * request.num_sequences
         load.num_sequences += sign * request.num_sequences
+        self.num_sequences += sign * request.num_sequences
         load.forecast_tokens += sign * (prompt + max(generated, ticket.num_output_tokens))
         if not run.is_sliced:
             load.context_tokens += sign * (prompt + generated)
+            self.context_tokens += sign * (prompt + generated)

@@ -39,6 +39,9 @@ class Seats:
         self._kept: set[Seat] = set()
         self._num_kept: Counter[str] = Counter()
 
+    def __len__(self) -> int:
+        return len(self._kept)
+
     def __contains__(self, seat: Seat | None) -> bool:
         return seat in self._kept
 

@@ -34,7 +34,7 @@ class Waiting:
     @property
     def needs_engines(self) -> bool:
         """Whether a request waits that its tenant's own limits do not hold."""
-        return bool(self.tree.classes)
+        return bool(self.tickets and self.tree.classes)
 
     @property
     def most_urgent(self) -> Ticket:
@@ -61,7 +61,7 @@ class Waiting:
     def configure(self, policies: dict[str, TenantPolicy], now: float) -> None:
         for name, queue in self.queues.items():
             queue.profile.policy = policies.get(name, queue.profile.policy)
-            self.tree.move(queue.profile.place)
+            self.tree.move(queue.profile.place())
             self._measure(queue)
         self.release_all(now)
 
