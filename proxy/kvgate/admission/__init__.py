@@ -6,16 +6,16 @@ which is the only thing that changes that model's queue and engines.
 A request arrives as a `Request` and is tracked as a `Ticket`. It waits in its tenant's queue, then
 holds room on one engine as a `Run`, and is released once. Each decision is one `Selection`:
 
-1. Order (`queue/`). A tenant that is short of its guaranteed share goes first, then the highest
-   class, and in it the tenant that has had the least. Of that tenant's requests, one with a cached
-   prefix goes first, then the oldest of its least served member. `fair_share` keeps the accounts.
-2. Place (`engine/group`, `selection`). The engine with the request's prefix is tried first, then
-   the least full.
-3. Check (`engine/state`). The engine needs a free sequence slot, little prefill ahead, time to
-   spare between protected streams' tokens, and room in its cache until the request is likely to
-   end.
+1. Order (`fair_tree`, `queue/`). The tree gives the class, the tenant and the member whose turn it
+   is. That member's oldest request is first, and until it is promoted, one with a cached prefix
+   may go before it.
+2. Place (`engine/group`, `engine/speeds`). The engine with the request's prefix is tried first,
+   then the least full of those that are fast enough.
+3. Check (`engine/state`). The engine needs a free sequence slot, time in its budget, and room in
+   its cache until the request is likely to end.
 
-A selection only reads. The scheduler then applies what it found.
+A selection only reads. The scheduler then applies what it found, and tells an `Observer`.
+Whatever is only reported is worked out from those events, in `kvgate.reporting`.
 
 An engine's cache is known in three layers. The `ledger` counts the blocks of our own requests, and
 mirrors the prefix cache. The `footprint` turns those tokens into room, which differs for models
@@ -23,9 +23,10 @@ with sliding windows or recurrent state. The `correction` is whatever vLLM's gau
 or less. *Room* is always measured in tokens of the engine's capacity, so room / capacity is the
 share of its blocks.
 
-An engine's time belongs to `compute`. Its `step_cost` learns what a step takes, `pace` meters
-prefill by that, and `slices` feeds a long prompt in parts. A sliced request holds its room from the
-first `Slice` on, and gets its `Start` after the last.
+An engine's time belongs to `compute`. Its `step_cost` is the one model of that time, which `timing`
+teaches. Prompts spend its `budget`, of which `pace` keeps a share for protected streams. A long
+prompt goes in `slices`: it holds its room from the first `Slice` on, and gets its `Start` after the
+last.
 
 When a queue is longer than its tenant will wait, `wait_estimate` refuses newcomers at once. A
 patient tenant's are let in, and `patience` lets fresh requests pass the late ones.
