@@ -33,7 +33,7 @@ class Gate:
         self.started = {}
         self.refused = {}
         self.slices = []
-        self._reading = Reading(None, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0)
+        self._reading = Reading(None, 0, 0, 0, 0, 0, 0, 0, 0, 0)
         self._num_sent = 0
 
     def send(self, prompt, max_tokens=1, tenant="t", model="m", **options):

@@ -126,12 +126,12 @@ def test_a_missing_gauge_is_unknown_and_not_zero():
     assert gate.pool.observed_tokens is None
 
 
-def test_preemptions_widen_the_headroom_within_a_bound_and_calm_narrows_it():
+def test_preemptions_widen_the_margin_within_a_bound_and_calm_narrows_it():
     gate = Gate()
     gate.observe(Reading(preemptions_total=0))
     gate.observe(Reading(preemptions_total=1000))
     gate.send(4000)
-    assert gate.send(4500) in gate.started
+    assert gate.send(3500) in gate.started
     last = gate.send(600)
     assert last not in gate.started
     gate.wait(15)

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import pytest
 
-from kvgate.admission import Priority, TenantPolicy, Usage
+from kvgate.admission import Priority, Sizing, TenantPolicy, Usage
 from kvgate.admission.engine.slices import MAX_SLICES, PAUSE_SECONDS
 from tests.admission.gate import Gate, text
 
@@ -168,3 +168,25 @@ def test_hits_that_only_the_counter_shows_keep_the_slices_going():
         answer_slice(gate, None)
     assert gate.slices[-1].num_tokens > 90_000
     assert gate.started[request].max_cached_tokens == 0
+
+
+@pytest.mark.parametrize("is_reported", [True, False])
+def test_a_prompt_that_is_in_a_second_tier_takes_few_slices_and_no_pace(is_reported):
+    gate = among_chats()
+    request = send_long(gate)
+    while request not in gate.started:
+        piece = gate.slices[-1]
+        cached = piece.num_tokens - 1 if is_reported else None
+        gate.decode(4, 0.0072, hits=gate.slices[-2].num_tokens if gate.slices[1:] else 0)
+        gate.core.sliced(request, gate.now, Usage(piece.num_tokens, 1, cached))
+        gate.poll()
+        while gate.slices[-1] is piece and request not in gate.started:
+            gate.wait(0.01)
+    assert gate.slices[-1].num_tokens > 80_000
+    assert len(gate.slices) <= 15
+
+
+def test_the_states_that_slices_leave_take_no_more_room_than_the_prompt():
+    gate = among_chats(sizing=Sizing.LEARNED, state_room=10_000)
+    feed(gate, send_long(gate))
+    assert 5 <= len(gate.slices) <= 11

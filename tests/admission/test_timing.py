@@ -80,3 +80,10 @@ def test_silence_holds_requests_back_unless_a_download_may_explain_it(is_estimat
         gate.wait(0.2)
         gate.observe(silent)
     assert (gate.send(100) in gate.started) is starts
+
+
+def test_prompts_whose_callers_leave_halfway_do_not_mislead():
+    engine = EngineConfig(prompt_cost=40)
+    _, (status,) = serve(build("light", seed=4), Setup(engine, tenants=NO_SETTINGS))
+    truth = true_tokens_per_second(engine)
+    assert status.prefill_tokens_per_second == pytest.approx(truth, rel=0.25)

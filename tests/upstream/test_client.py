@@ -79,11 +79,6 @@ async def test_a_probe_that_the_engine_fails_is_a_failure(client, vllm, code):
         await client.probe("m", None, seconds=20)
 
 
-async def test_a_reading_says_how_long_its_scrape_took(client, monkeypatch):
-    monkeypatch.setattr("kvgate.upstream.client.monotonic", iter([10.0, 10.25]).__next__)
-    assert (await client.scrape()).readings[0].round_trip_seconds == 0.25
-
-
 async def test_a_connection_probes_for_a_host_that_has_vanished(client):
     link = (await post(client))._transport.get_extra_info("socket")
     assert link.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)

@@ -29,6 +29,45 @@ SWITCHES = {
         lambda _, held, *__: Peak(held, held),
         ("reasoning",),
     ),
+    "Allowance for long answers": Switch(
+        "engine.forecast.SAFETY_SIGMAS", 0, ("reasoning", "bare shifting")
+    ),
+    "Gauge error": Switch(
+        "engine.correction.Correction.error_room",
+        _gives(0),
+        ("media -15% reasoning", "media +15% documents"),
+    ),
+    "Margin": Switch(
+        "engine.margin.MAX_SHARE", 0, ("gptoss agents", "qwen3next agents", "gemma3 agents")
+    ),
+    "Budget of time": Switch(
+        "engine.budget.Budget.booked_until", _gives(0), ("paced neighbour", "slow prompts light")
+    ),
+    "One prompt to a step": Switch(
+        "engine.state.EngineState._is_half_full", False, ("overload", "closed")
+    ),
+    "vLLM's queue in the budget": Switch(
+        "engine.budget.Budget.raise_to",
+        _gives(None),
+        ("slow prompts light", "slow prompts, no metrics"),
+    ),
+    "First tokens in the budget": Switch(
+        "engine.budget.Budget.lower_to", _gives(None), ("second tier", "far closed", "light")
+    ),
+    "Learning from silence": Switch(
+        "engine.step_cost.StepCost.learn_unfinished", _gives(None), ("slow prompts light",)
+    ),
+    "Catching up with the pace": Switch(
+        "engine.pace.CATCH_UP_SECONDS", math.inf, ("paced overload", "paced 70b overload")
+    ),
+    "Slices": Switch("engine.slices.Slicer.pays", _gives(False), ("long_prompts",)),
+    "Larger slices after a hit": Switch("engine.slices.FOUND_TIME_SHARE", 0, ("second tier",)),
+    "Waiting for a prefix": Switch(
+        "engine.compute.Compute.awaits_prefix",
+        _gives(False),
+        ("documents", "two replicas documents"),
+    ),
+    "Speeds of replicas": Switch("engine.speeds.SLOW_RATIO", math.inf, ("a slow second",)),
     "Interactive room": Switch(
         "queue.interactive_room.InteractiveRoom.share", _gives(0), ("neighbour", "platform")
     ),

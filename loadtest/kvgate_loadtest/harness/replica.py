@@ -28,7 +28,7 @@ class Replica:
         self._inbox.pop(request_id, None)
         self.engine.abort(request_id)
 
-    def reading(self, round_trip_seconds: float) -> Reading:
+    def reading(self) -> Reading:
         """As in vLLM, the gauges are those of the last finished step."""
         stats = self._stats
         return Reading(
@@ -38,7 +38,6 @@ class Replica:
             preemptions_total=stats.preemptions_total,
             generation_tokens_total=stats.generation_tokens_total,
             prompt_tokens_total=stats.prompt_tokens_total,
-            round_trip_seconds=round_trip_seconds,
             num_deferred=0,
             prefix_hits_total=stats.prefix_hits_total,
             cached_tokens_total=stats.cached_tokens_total,

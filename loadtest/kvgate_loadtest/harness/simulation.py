@@ -76,7 +76,7 @@ class Setup:
     exact_ids: bool = True  # kvgate knows each prompt's tokens, so it can send slices
     reports_hits: bool = True  # in a slice's usage, as with --enable-prompt-tokens-details
     old_labels: bool = False  # describe the cache as vLLM 0.20 does
-    network_seconds: float = 0.005  # a round trip; scrapes take it too
+    network_seconds: float = 0.005  # a round trip
     frontend_seconds: float = 0.002  # on average, between vLLM's HTTP server and its scheduler
 
 
@@ -334,7 +334,7 @@ class _Simulation:
             self._poll()
 
     def _scrape(self, gate: Admission, name: str) -> None:
-        reading = self._replicas[name].reading(self._setup.network_seconds)
+        reading = self._replicas[name].reading()
         gate.observe(name, reading, self._clock.now)
         self._poll()
         self._await_scrape(gate, name, 0)

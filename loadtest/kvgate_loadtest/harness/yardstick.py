@@ -238,6 +238,7 @@ def _entries() -> dict[str, Entry]:
     )
     for error in -0.15, 0.15:
         entries[f"media {error:+.0%} documents"] = _usual("documents", Setup(count_error=error))
+    entries["media -15% reasoning"] = _usual("reasoning", Setup(count_error=-0.15), prompt=3)
     entries["dropped thinking agents"] = _usual("agents", Setup(drops_thinking_every=3), answer=3)
 
     # Overload that lasts and then ends, and loops beside callers who hang up.

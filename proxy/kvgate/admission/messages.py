@@ -81,7 +81,6 @@ class Reading:
     preemptions_total: float | None = None
     generation_tokens_total: float | None = None
     prompt_tokens_total: float | None = None
-    round_trip_seconds: float = 0.0  # of the scrape
     num_deferred: int | None = None  # of those waiting: for a LoRA slot or the like, not for room
     prefix_hits_total: float | None = None  # tokens
     first_tokens_total: float | None = None

@@ -4,7 +4,6 @@ import errno
 import re
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
-from time import monotonic
 from typing import Any
 
 import aiohttp
@@ -108,11 +107,10 @@ class VllmClient:
                 yield response
 
     async def scrape(self) -> Scrape:
-        began = monotonic()
         status, page = await self._call("/metrics", key=self.api_key)
         if status != 200:
             raise UpstreamError(f"/metrics answered {status}")
-        return parse_metrics(page, monotonic() - began)
+        return parse_metrics(page)
 
     async def check_health(self) -> None:
         status, _ = await self._call("/health", key=self.api_key)

@@ -46,7 +46,7 @@ class Scrape:
         )
 
 
-def parse_metrics(page: bytes, round_trip_seconds: float = 0.0) -> Scrape:
+def parse_metrics(page: bytes) -> Scrape:
     """A series that is missing or unreadable is unknown, never 0."""
     engines: dict[int, dict[bytes, float]] = {}
     configs: list[bytes] = []
@@ -67,13 +67,13 @@ def parse_metrics(page: bytes, round_trip_seconds: float = 0.0) -> Scrape:
             configs.append(labels)
         elif name == b"vllm:engine_sleep_state" and b'sleep_state="awake"' in labels:
             asleep |= value == 0
-    readings = {rank: _reading(engines[rank], round_trip_seconds) for rank in sorted(engines)}
+    readings = {rank: _reading(engines[rank]) for rank in sorted(engines)}
     # Line order varies with several API servers, and a changed choice would read as a restart.
     cache_config = _cache_config(min(configs)) if configs else {}
     return Scrape(readings, cache_config, asleep, started_at)
 
 
-def _reading(series: dict[bytes, float], round_trip_seconds: float) -> Reading:
+def _reading(series: dict[bytes, float]) -> Reading:
     def first(*names: bytes) -> float | None:
         # Some releases export a series under its old and its new name. They are one figure.
         return next((series[key] for name in names if (key := b"vllm:" + name) in series), None)
@@ -90,7 +90,6 @@ def _reading(series: dict[bytes, float], round_trip_seconds: float) -> Reading:
         preemptions_total=first(b"num_preemptions_total"),
         generation_tokens_total=first(b"generation_tokens_total"),
         prompt_tokens_total=first(b"prompt_tokens_total"),
-        round_trip_seconds=round_trip_seconds,
         num_deferred=None if deferred is None else int(deferred),
         prefix_hits_total=first(b"prefix_cache_hits_total"),
         cached_tokens_total=first(b"prompt_tokens_cached_total"),

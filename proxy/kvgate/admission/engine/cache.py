@@ -6,7 +6,7 @@ from kvgate.admission.engine.correction import Correction, Extremes
 from kvgate.admission.engine.footprint import Footprint, FootprintFit, Sample
 from kvgate.admission.engine.interval import Interval
 from kvgate.admission.engine.ledger import Ledger
-from kvgate.admission.engine.misses import Misses
+from kvgate.admission.engine.margin import Margin
 from kvgate.admission.engine.prefill import Prefill
 from kvgate.admission.messages import PoolSpec, Reading, Sizing
 
@@ -19,7 +19,7 @@ class Cache:
     def __init__(self, spec: PoolSpec, prefill: Prefill) -> None:
         self.ledger = Ledger(spec)
         self.correction = Correction()
-        self.misses = Misses()
+        self.margin = Margin()
         self._prefill = prefill
         self._recent = Extremes()
         self.resize(spec)
@@ -76,12 +76,11 @@ class Cache:
         recent.most_pending_tokens = max(recent.most_pending_tokens, tokens)
 
     def observe(self, interval: Interval, now: float) -> None:
-        if self._fit:
-            if sample := self._sample(interval.reading):
-                self._learn(self._fit, sample)
+        if self._fit and (sample := self._sample(interval.reading)):
+            self._learn(self._fit, sample)
+        if self.capacity:
             pending = sum(run.ticket.num_cached_tokens for run in self._prefill.pending)
-            refills = interval.seconds / self.refill_seconds
-            self.misses.observe(interval.hit_tokens, pending, self.usable_tokens, refills)
+            self.margin.observe(interval, pending, self.usable_tokens, self.refill_seconds)
         self.correction.observe(interval, now, self.capacity, self._recent)
         self._recent = Extremes()
 

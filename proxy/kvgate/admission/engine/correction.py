@@ -1,13 +1,9 @@
-"""What vLLM's metrics add to the ledger: others' load, the ledger's own error, and headroom."""
+"""What vLLM's metrics add to the ledger: others' load, and the ledger's own error."""
 
 import math
 from dataclasses import dataclass
 
 from kvgate.admission.engine.interval import STALE_SECONDS, Interval
-
-HEADROOM_PER_PREEMPTION = 0.005
-MAX_HEADROOM = 0.10
-CALM_SECONDS = 20.0
 
 
 @dataclass(slots=True)
@@ -24,7 +20,6 @@ class Extremes:
 class Correction:
     def __init__(self) -> None:
         self._read_at = -math.inf
-        self.headroom = 0.0  # a share of the capacity
         self._foreign_room = 0.0
         self._foreign_waiting = 0
         self._error_room = 0.0
@@ -47,9 +42,6 @@ class Correction:
         return self._foreign_waiting if self.fresh(now) else 0
 
     def observe(self, interval: Interval, now: float, capacity: int, ours: Extremes) -> None:
-        faded = self.headroom * math.exp(-interval.seconds / CALM_SECONDS)
-        added = HEADROOM_PER_PREEMPTION * (interval.preemptions or 0)
-        self.headroom = min(MAX_HEADROOM, faded + added)
         reading, self._read_at = interval.reading, now
         self._foreign_waiting = max(0, (reading.num_waiting or 0) - ours.most_pending_sequences)
         self._foreign_room = self._error_room = 0.0

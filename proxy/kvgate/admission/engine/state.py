@@ -108,7 +108,8 @@ class EngineState:
         self.compute.start(run, self.ledger.footprint, now, is_backlogged=is_backlogged)
         if not ticket.request.forced_output and ticket.request.max_tokens:
             ticket.profile.lengths.started()
-        self.cache.misses.expect(ticket.num_cached_tokens)
+        if ticket.seat and not ticket.request.is_estimate:
+            self.cache.margin.expect(ticket.num_cached_tokens)
         self.last_started_at = now
         if ticket.number - self.last_ticket_number >= TRIAL_REQUESTS:
             self.compute.cost.doubt_speed()
@@ -225,10 +226,9 @@ class EngineState:
             fits = ledger.new_room(ticket, match) <= self.capacity - foreign
             return Limit.NOTHING if fits else Limit.KV_CACHE
         room = min(self.capacity - foreign, self.capacity * self.share)
-        room *= 1 - self.cache.correction.headroom - kept.interactive_share
+        room *= 1 - self.cache.margin.share - kept.interactive_share
         room -= self.cache.error_room(now)
-        chance = max(kept.return_chances.values(), default=0)
-        seats = kept.seated_room + chance * self.cache.misses.slack * self.capacity
+        seats = kept.seated_room
         if ledger.worst_case_room(ticket, match) + seats <= room:
             return Limit.NOTHING
         peak = ledger.peak(ticket, match, kept.return_chances, self.capacity)

@@ -29,8 +29,10 @@ MEMORY_SECONDS = 300.0  # after which the factors are nearly as open to change a
 # The error of a sample, and of the part of it that is prefill.
 SAMPLE_ERROR = 0.02
 PREFILL_ERROR = 0.15
-# Some work goes unseen, such as a vision encoder's, so a surprise adds to the error.
-SURPRISE_ERROR = 0.3
+# A surprise adds this share of itself to the error. Work that goes unseen, such as a vision
+# encoder's, can only make an engine look slow, so good news is believed sooner.
+SLOWER_ERROR = 0.3
+FASTER_ERROR = 0.12
 # A correction assumes that the factors are nearly right. If they are not, it is made again.
 NEAR_ENOUGH = 0.2
 MAX_ROUNDS = 5
@@ -44,7 +46,7 @@ class Work:
     """What an engine did in some stretch of time. Steps are those that one sequence saw."""
 
     seconds: float = 0.0
-    unsure_seconds: float = 0.0  # of those, how many it may have stood idle
+    unsure_seconds: float = 0.0  # of those, how many it may have spent idle or on other work
     steps: float = 0.0
     sequence_steps: float = 0.0
     context_steps: float = 0.0
@@ -125,7 +127,8 @@ class StepCost:
             error = SAMPLE_ERROR + PREFILL_ERROR * (shares[2] + shares[4])
             error += min(work.unsure_seconds / work.seconds, 1.0) / 2
             spread = self._covariance @ shares
-            gain = spread / (shares @ spread + error**2 + (SURPRISE_ERROR * surprise) ** 2)
+            doubt = surprise * (SLOWER_ERROR if surprise > 0 else FASTER_ERROR)
+            gain = spread / (shares @ spread + error**2 + doubt**2)
             self._set(before + gain * (surprise + shares @ (self._logs - before)))
             if abs(surprise) < NEAR_ENOUGH:
                 break

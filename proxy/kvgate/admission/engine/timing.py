@@ -16,8 +16,8 @@ from kvgate.admission.engine.run import Run
 from kvgate.admission.engine.step_cost import StepCost, Work
 
 MIN_SAMPLE_SECONDS = 0.35  # if it has prefill
-# A prompt is counted when its prefill ends, so one that is under way blurs a sample's end. The
-# sample then runs on until it is this many times as long as the blur; fewer while little is known.
+# A prompt is counted when its prefill ends, so one that is under way blurs a sample's edge. A
+# sample must be this many times as long as the blur; fewer while little is known.
 SAMPLE_BLURS = 10
 # An engine may stand idle for this long while a request travels to it and is tokenized.
 TRANSIT_SECONDS = 0.25
@@ -46,12 +46,12 @@ class Timing:
         self._guessed_steps = 0.0  # since
         self._work = Work()  # the sample that is being gathered
         self._began = self._mark(0.0)
+        self._first_blur = 0.0  # in seconds, where it began
         self._busy_seconds = 0.0  # since the last scrape
         self._silent_seconds = 0.0  # busy, in the scrapes since the counters last moved
         self._prompts_total = 0.0  # these two are as of the last scrape that they moved in
         self._decoding = _Decoding()
         self._has_preempted = False  # sequences that may not have come back yet
-        self._has_aborted = False  # a prompt, since the last scrape
         self._marks: dict[Run, _Mark] = {}
 
     def steps(self, now: float) -> float:
@@ -76,7 +76,8 @@ class Timing:
 
     def stopped(self, run: Run, now: float, *, is_computed: bool) -> None:
         self.tick(now)
-        self._has_aborted |= not is_computed  # and so is in no counter
+        if not is_computed:  # any part of its prompt may have been, and is in no counter
+            self._work.unsure_seconds += self._cost.prompt_seconds(run.ticket, run.known_tokens)
         self._marks.pop(run, None)
 
     def time_request(self, run: Run, steps: float, now: float) -> None:
@@ -111,24 +112,22 @@ class Timing:
         self._counted_steps += steps
         # What a preempted sequence computes again is in no counter, and it ends one huge gap.
         self._has_preempted |= bool(interval.preemptions)
-        if self._has_preempted or self._has_aborted:
-            self._has_preempted &= (reading.num_waiting or 0) > self._prefill.num_pending_sequences
-            self._has_aborted = False
-            self._begin_sample(now)
-            return steps
-        work = self._work
+        is_spoiled = self._has_preempted
+        self._has_preempted &= (reading.num_waiting or 0) > self._prefill.num_pending_sequences
+        work, blur = self._work, 0.0
         if not (running or reading.num_waiting):  # it has run dry, and nothing says when
             work.unsure_seconds += seconds
         self._add_prefill(interval)
-        # Steps with no prefill are the best evidence of the idle step, so they are not mixed in.
-        least = MIN_SAMPLE_SECONDS if work.prefill_tokens else 0.0
         if prefill_age_seconds or self._prefill.pending:
             # That prompt may have begun in the step that ended the one before it.
             blur = prefill_age_seconds + seconds / max(1.0, steps)
-            least = max(least, blur * min(SAMPLE_BLURS, 1 + self._cost.num_samples))
-        if work.seconds >= least:
+        least = max(blur, self._first_blur) * min(SAMPLE_BLURS, 1 + self._cost.num_samples)
+        # Steps with no prefill are the best evidence of the idle step, so they are not mixed in.
+        is_enough = work.seconds >= max(least, MIN_SAMPLE_SECONDS if work.prefill_tokens else 0.0)
+        if is_enough and not is_spoiled:
             self._cost.learn(work, now)
-            self._begin_sample(now)
+        if is_enough or is_spoiled or (self._first_blur and not blur):
+            self._begin_sample(now, blur)
         return steps
 
     def _add_steps(self, interval: Interval, generated_tokens: float, seconds: float) -> float:
@@ -181,12 +180,12 @@ class Timing:
         prefill = self._prefill
         if prefill.num_sliced or any(run.ticket.request.is_estimate for run in prefill.pending):
             return
-        work = Work(self._silent_seconds, TRANSIT_SECONDS)
+        work = Work(self._silent_seconds, max(TRANSIT_SECONDS, self._work.unsure_seconds))
         work.prefill_tokens, work.prefill_pairs = prefill.num_uncached_tokens, prefill.pairs
         self._cost.learn_unfinished(work)
 
-    def _begin_sample(self, now: float) -> None:
-        self._work, self._began = Work(), self._mark(now)
+    def _begin_sample(self, now: float, blur_seconds: float = 0.0) -> None:
+        self._work, self._began, self._first_blur = Work(), self._mark(now), blur_seconds
 
     def _mark(self, now: float) -> _Mark:
         prefill = self._prefill
