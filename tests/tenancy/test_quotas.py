@@ -253,3 +253,9 @@ async def test_a_flood_is_served_at_the_quota(quotas, seed):
 
     await asyncio.gather(*(client() for _ in range(6)))
     assert sum(served) == pytest.approx(1200 * (1 + now() / 60), rel=0.03)
+
+
+def test_the_first_request_fits_a_quota_of_one_however_slowly_the_clock_is_read():
+    ticks = iter(range(100))
+    quotas = Quotas(clock=lambda: next(ticks))
+    assert len(quotas.charge_early(Tenant("t", requests_per_minute=1)).lines) == 1

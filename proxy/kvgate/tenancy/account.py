@@ -45,7 +45,8 @@ class Bucket:
     _at: float = 0.0
 
     def used(self, now: float) -> float:
-        used = self._used - (now - self._at) * (self.per_minute or 0) / 60
+        # A caller may have read the clock just before the last change.
+        used = self._used - max(0.0, now - self._at) * (self.per_minute or 0) / 60
         return used if used > 0 else 0.0
 
     def set_used(self, used: float, now: float) -> None:
