@@ -87,3 +87,17 @@ def test_prompts_whose_callers_leave_halfway_do_not_mislead():
     _, (status,) = serve(build("light", seed=4), Setup(engine, tenants=NO_SETTINGS))
     truth = true_tokens_per_second(engine)
     assert status.prefill_tokens_per_second == pytest.approx(truth, rel=0.25)
+
+
+def test_counters_that_stand_still_while_answers_come_do_not_make_an_engine_slow():
+    gate = Gate(capacity=100_000)
+    before = gate.pool.prefill_tokens_per_second
+    for _ in range(50):
+        request = gate.send(1000)
+        gate.wait(0.01)
+        gate.end(request)
+        gate.send(1000, stream=False, max_tokens=1)
+        gate.wait(0.5)
+        gate.observe(Reading(0.0, 0, 0, 0, 0, 0))
+        gate.core.finish(next(reversed(gate.started)), gate.now)
+    assert gate.pool.prefill_tokens_per_second >= before

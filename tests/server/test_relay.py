@@ -89,10 +89,10 @@ async def test_only_allowed_headers_reach_vllm(gate, vllm):
     assert call.body["request_id"] != "mine"
 
 
-async def test_no_priority_is_sent_to_an_engine_not_known_to_take_one(start_vllm, start_gate):
+async def test_an_engine_without_metrics_gets_the_tenants_priority_too(start_vllm, start_gate):
     vllm = await start_vllm(metrics="empty")
     await (await start_gate(vllm)).chat(priority=3)
-    assert "priority" not in vllm.calls[0].body
+    assert vllm.calls[0].body["priority"] == 1
 
 
 @pytest.mark.parametrize("torn", [b"", b'data: {"choices":[{"del'])

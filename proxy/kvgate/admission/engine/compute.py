@@ -160,9 +160,9 @@ class Compute:
         reading, prefill = interval.reading, self.prefill
         if reading.generation_tokens_total is not None:
             self._counted_at = now
-        begun = (
-            [] if interval.prompt_tokens is None else prefill.counted(interval.prompt_tokens, now)
-        )
+        begun = []
+        if interval.prompt_tokens is not None:
+            begun = prefill.counted(interval.prompt_tokens, interval.cached_tokens or 0, now)
         age_seconds = max(prefill.age_seconds(now), self.slicer.age_seconds(now))
         steps = self._timing.observe(interval, age_seconds, now)
         for run in begun:
@@ -185,7 +185,7 @@ class Compute:
 
     def _time_request(self, run: Run, steps: float, now: float) -> None:
         """Without metrics, our own requests are all that shows the engine's speed and its queue."""
-        if now - self._counted_at > STALE_SECONDS:
+        if now - self._counted_at > STALE_SECONDS or self._timing.has_stale_counters:
             self._timing.time_request(run, steps, now)
             requests = (each.ticket.request for each in self.prefill.pending)
             num_silent = sum(each.stream or each.max_tokens <= 1 for each in requests)

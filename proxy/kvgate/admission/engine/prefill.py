@@ -105,17 +105,24 @@ class Prefill:
         self._unassigned_tokens -= _counted_tokens(run)
         self._computed(run.ticket.request.num_sequences, sent.num_tokens, sent.pairs)
 
-    def counted(self, num_prompt_tokens: float, now: float) -> list[Run]:
-        """vLLM adds a prompt to its counter at the first token, which dates a plain request's."""
+    def counted(self, num_prompt_tokens: float, num_cached_tokens: float, now: float) -> list[Run]:
+        """vLLM adds a prompt to its counter at the first token, which dates a plain request's.
+
+        A cached prompt may have overtaken others. Those then wait until enough has been computed.
+        """
         self._unassigned_tokens = max(0.0, self._unassigned_tokens + num_prompt_tokens)
+        computed_tokens = num_prompt_tokens - num_cached_tokens
+        plain = takewhile(lambda run: not run.ticket.request.stream, self._pending)
         done: list[Run] = []
-        while self._pending:
-            run = next(iter(self._pending))
-            if run.ticket.request.stream or _counted_tokens(run) > self._unassigned_tokens:
-                return done
+        for run in sorted(
+            plain, key=lambda run: self._pending[run].num_tokens > 2 * computed_tokens
+        ):
+            if _counted_tokens(run) > self._unassigned_tokens:
+                break
             self.done(run, now)
             done.append(run)
-        self._unassigned_tokens = 0.0  # the rest was not ours
+        if not self._pending:
+            self._unassigned_tokens = 0.0  # the rest was not ours
         return done
 
     def forget(self, run: Run) -> bool:

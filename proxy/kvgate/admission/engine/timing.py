@@ -21,6 +21,8 @@ MIN_SAMPLE_SECONDS = 0.35  # if it has prefill
 SAMPLE_BLURS = 10
 # An engine may stand idle for this long while a request travels to it and is tokenized.
 TRANSIT_SECONDS = 0.25
+# Learning from a request costs as much as all the rest of it, and those of one step say the same.
+TIMING_GAP_SECONDS = 0.02
 
 
 class _Mark(NamedTuple):
@@ -49,10 +51,17 @@ class Timing:
         self._first_blur = 0.0  # in seconds, where it began
         self._busy_seconds = 0.0  # since the last scrape
         self._silent_seconds = 0.0  # busy, in the scrapes since the counters last moved
+        self._scraped_prompts_total = 0.0  # ours, at the last scrape
         self._prompts_total = 0.0  # these two are as of the last scrape that they moved in
         self._decoding = _Decoding()
         self._has_preempted = False  # sequences that may not have come back yet
         self._marks: dict[Run, _Mark] = {}
+        self._next_timing_at = 0.0
+
+    @property
+    def has_stale_counters(self) -> bool:
+        """Whether first tokens have come that the last scrape did not show."""
+        return self._scraped_prompts_total != self._prompts_total
 
     def steps(self, now: float) -> float:
         more = (now - self._at) / self._step_seconds if self._step_seconds else 0.0
@@ -87,24 +96,27 @@ class Timing:
             work.seconds, work.unsure_seconds = now - mark.at, TRANSIT_SECONDS
             work.steps, work.sequence_steps = steps, steps * pace.num_sequences
             work.context_steps = steps * pace.context_tokens
-            self._cost.learn(work, now)
+            if now >= self._next_timing_at:
+                self._cost.learn(work, now)
+                self._next_timing_at = now + TIMING_GAP_SECONDS
             self._marks[run] = self._mark(now)
 
     def observe(self, interval: Interval, prefill_age_seconds: float, now: float) -> float:
         """Gives the steps of decoding since the last scrape."""
         self.tick(now)
         reading, busy, self._busy_seconds = interval.reading, self._busy_seconds, 0.0
-        running = reading.num_running or 0
+        running, self._scraped_prompts_total = reading.num_running or 0, self._prefill.prompts_total
         if interval.generated_tokens is None:
             self._counted_steps, self._guessed_steps = self.steps(now), 0.0
             self._silent_seconds, self._decoding = 0.0, self._count_decoding(running)
+            self._prompts_total = self._scraped_prompts_total
             self._begin_sample(now)
             return 0.0
         self._guessed_steps = 0.0
         has_others = running > self._pace.num_sequences and self._decoding.num_sequences > 0
         self._silent_seconds += interval.seconds if has_others else busy
         if not (interval.generated_tokens or interval.prompt_tokens):
-            if not has_others:
+            if not (has_others or self.has_stale_counters):
                 self._learn_from_silence()
             return 0.0
         seconds, self._silent_seconds = self._silent_seconds, 0.0
