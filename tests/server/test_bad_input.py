@@ -41,11 +41,10 @@ async def reply_head(gate, data):
     ],
 )
 async def test_an_unlisted_route_never_reaches_vllm(gate, vllm, path):
+    vllm.requests.clear()
     reply = await gate.send(path, data=BODY)
     assert (reply.status, reply.outcome) == (404, "route_not_found")
-    assert [request.path for request in vllm.requests if request.method == "POST"] == [
-        "/v1/completions"  # the warm-up
-    ]
+    assert [request.path for request in vllm.requests if request.method == "POST"] == []
 
 
 @pytest.mark.parametrize("path", ["/chat/completions", f"/v1{CHAT}"])

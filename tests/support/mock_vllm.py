@@ -5,6 +5,7 @@ A word is a token. Each request is answered by the next behaviour in `script`, o
 """
 
 import asyncio
+import contextlib
 import itertools
 import json
 import math
@@ -18,6 +19,7 @@ from kvgate.api import API_OF_PATH
 from tests.support.behaviours import answer
 
 _START_TIMES = itertools.count(1_700_000_000)
+_PROBE_IDS = [100, 101, 102]
 _NO_ENGINE = ("/tokenize", "/detokenize", "/v1/messages/count_tokens")
 
 
@@ -37,6 +39,11 @@ class Call:
     open: bool = True
     aborted: bool = False  # the proxy closed the connection
     released: asyncio.Event = field(default_factory=asyncio.Event)
+
+    async def step(self):
+        """One step of a slow answer, or none once it is released."""
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self.released.wait(), 0.01)
 
     @property
     def headers(self):
@@ -65,6 +72,7 @@ class MockVllm:
     host: str = "127.0.0.1"
     port: int = 0
 
+    model: object = None  # a `ScriptedModel`, with which it can continue answers
     behaviour: object = field(default_factory=answer)
     script: deque = field(default_factory=deque)
     probe_behaviour: object = field(default_factory=answer)
@@ -156,7 +164,10 @@ class MockVllm:
                 tokens = tokens_of(await request.json())
                 return web.json_response({"tokens": tokens, "count": len(tokens)})
             case "/detokenize":
-                return web.json_response({"prompt": "words"})
+                text = (
+                    self.model.decode((await request.json())["tokens"]) if self.model else "words"
+                )
+                return web.json_response({"prompt": text})
             case "/v1/messages/count_tokens":
                 return web.json_response({"input_tokens": len(tokens_of(await request.json()))})
         return web.json_response({"detail": "Not Found"}, status=404)
@@ -171,6 +182,13 @@ class MockVllm:
             most = self.default_max_tokens or self.window
             message = f"min_tokens must be less than or equal to max_tokens={most}, got 1000000000."
             return web.json_response({"error": {"message": message, "code": 400}}, status=400)
+        if call.body.get("max_tokens") == 1 and _PROBE_IDS in (
+            call.body.get("prompt"),
+            call.body.get("kv_transfer_params", {}).get("prompt_token_ids"),
+        ):
+            return web.json_response(self.model.sample(call.body) if self.model else {})
+        if self.model and str(call.body.get("request_id")).endswith("-rehearsal"):
+            return await self.model.answer()(call)
         is_probe = call.body.get("prompt") == "Hello" and call.body.get("max_tokens") == 1
         (self.probes if is_probe else self.calls).append(call)
         try:

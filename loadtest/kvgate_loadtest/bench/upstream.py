@@ -58,6 +58,7 @@ class MockVllm:
         app = web.Application(client_max_size=1 << 26)
         app.add_routes([web.route("*", path, page) for path in pages])
         app.router.add_post("/tokenize", self._tokenize)
+        app.router.add_post("/detokenize", _detokenize)
         app.router.add_post("/{path:.*}", self._generate)
         runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=1)
         await runner.setup()
@@ -93,7 +94,13 @@ class MockVllm:
         body = orjson.loads(raw)
         if body.get("user") == HUGE_REPLY:
             return await _huge_reply(request)
-        return await self._stream(request, body) if body.get("stream") else web.json_response({})
+        if body.get("stream"):
+            return await self._stream(request, body)
+        # This passes kvgate's probe, so that it follows each answer as it would a current vLLM's.
+        ids = body.get("kv_transfer_params", {}).get("prompt_token_ids")
+        return web.json_response(
+            {"object": "", "choices": [], "usage": {}, "prompt_token_ids": ids}
+        )
 
     async def _stream(self, request: web.Request, body: dict[str, Any]) -> web.StreamResponse:
         """An answer of more than one token goes on until its client leaves."""
@@ -104,10 +111,13 @@ class MockVllm:
             role, form = (b'"role":"assistant","content":""', b"null"), _DELTA
             if body.get("return_token_ids"):
                 form = _IDS_DELTA
-                await response.write(_IDS_ROLE % (*role, (b"19556," * num_prompt)[:-1]))
+                given = body.get("kv_transfer_params", {}).get("prompt_token_ids")
+                ids = orjson.dumps(given)[1:-1] if given else (b"19556," * num_prompt)[:-1]
+                await response.write(_IDS_ROLE % (*role, ids))
             else:
                 await response.write(_DELTA % role)
-            if body["max_tokens"] > 1 and (transport := request.transport):
+            is_endless = body["max_tokens"] > 1 and "kv_transfer_params" not in body
+            if is_endless and (transport := request.transport):
                 self._flowing[transport] = form
                 try:
                     await asyncio.Future()
@@ -129,6 +139,10 @@ class MockVllm:
             for transport, form in self._flowing.items():
                 if not transport.is_closing():
                     transport.write(chunks[form])
+
+
+async def _detokenize(_: web.Request) -> web.Response:
+    return web.json_response({"prompt": ""})
 
 
 async def _huge_reply(request: web.Request) -> web.StreamResponse:

@@ -87,6 +87,13 @@ SWITCHES = {
     "Waiting for a replica with the prefix": Switch(
         "selection.HOME_WAIT_RECOMPUTES", 0, ("two replicas agents", "two replicas documents")
     ),
+    "Pausing for room": Switch("pausing.to_make_room", _gives(None), ("surge", "latecomers")),
+    "Pausing before a preemption": Switch(
+        "pausing.before_preemption", _gives([]), ("surge", "latecomers", "platform")
+    ),
+    "Fitting beside lower classes": Switch(
+        "engine.pausable.Pausable.room_below", _gives(0), ("surge", "platform")
+    ),
     "Early refusal": Switch(
         "queue.wait_estimate.WaitEstimate.allowed_seconds", _gives(None), ("overload",)
     ),

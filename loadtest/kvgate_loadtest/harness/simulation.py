@@ -14,6 +14,7 @@ import numpy as np
 from kvgate.admission import (
     TOKEN_BYTES,
     Admission,
+    Pause,
     PoolSpec,
     Priority,
     QueueLimits,
@@ -74,6 +75,7 @@ class Setup:
     count_error: float = 0.0  # kvgate's, as a share: it can only estimate prompts with media
     metrics: bool = True
     exact_ids: bool = True  # kvgate knows each prompt's tokens, so it can send slices
+    resumes: bool = True  # the replicas continue an answer from its token ids
     reports_hits: bool = True  # in a slice's usage, as with --enable-prompt-tokens-details
     old_labels: bool = False  # describe the cache as vLLM 0.20 does
     network_seconds: float = 0.005  # a round trip
@@ -86,6 +88,7 @@ class Report:
     preemptions: int
     prompt_tokens_by_replica: list[int]
     conversation_seconds: list[float]  # from the first turn of each to its end
+    pauses: int = 0
 
 
 @dataclass(eq=False, slots=True)
@@ -99,6 +102,7 @@ class _Attempt:
     replica: Replica | None = None
     last_token_at: float | None = None
     max_cached: int = sys.maxsize  # what slices computed is no hit
+    is_leaving: bool = False  # it stops at its next token
 
 
 def simulate(conversations: Sequence[Conversation], setup: Setup | None = None) -> Report:
@@ -152,7 +156,7 @@ class _Simulation:
         self._gate = None if tenants is None else Admission(setup.limits, tenants=tenants)
         self._attempts: dict[object, _Attempt] = {}
         self._results: list[Result] = []
-        self._num_conversations = 0
+        self._num_conversations = self._num_pauses = 0
         self._began_at: dict[int, float] = {}  # by the id of each conversation
         self._durations: list[float] = []
         self._jobs: deque[Conversation] = deque()  # that wait for a worker
@@ -175,7 +179,7 @@ class _Simulation:
         stats = [replica.engine.stats() for replica in self._replicas.values()]
         preemptions = sum(each.preemptions_total for each in stats)
         prompt_tokens = [each.prompt_tokens_total for each in stats]
-        return Report(self._results, preemptions, prompt_tokens, self._durations)
+        return Report(self._results, preemptions, prompt_tokens, self._durations, self._num_pauses)
 
     def _begin(self, conversation: Conversation, seconds: float) -> None:
         self._began_at[id(conversation)] = self._clock.now + seconds
@@ -226,8 +230,9 @@ class _Simulation:
             if attempt.request in self._attempts:
                 attempt.replica = self._replicas[pool]
                 length = attempt.conversation.turns[attempt.turn].num_output_tokens
-                request = attempt.request
-                attempt.replica.add(request, attempt.prompt, min(length, request.max_tokens))
+                request, earlier = attempt.request, attempt.request.num_earlier_tokens
+                prompt = attempt.prompt + output_tokens(earlier)
+                attempt.replica.add(request, prompt, min(length - earlier, request.max_tokens))
 
         seconds = self._setup.network_seconds + TOKENIZE_SECONDS_PER_TOKEN * attempt.result.size
         seconds += self._setup.frontend_seconds * self._jitter.uniform(0, 2)
@@ -243,6 +248,7 @@ class _Simulation:
 
     def _deliver(self, outputs: list[Output]) -> None:
         now, stream, eventful = self._clock.now, self._setup.stream, False
+        leaving: dict[Request, int] = {}
         for output in outputs:
             if self._gate and isinstance(piece := output.request_id, Slice):
                 cached = output.num_cached_tokens if self._setup.reports_hits else None
@@ -253,16 +259,30 @@ class _Simulation:
             attempt = self._attempts[output.request_id]
             if stream or output.finished:
                 self._see_token(attempt, now)
-            if stream:
-                attempt.request.num_output_tokens += 1
-                if self._gate and output.num_output_tokens == 1:
-                    self._gate.first_output(attempt.request, now)
-                    eventful = True
-            if output.finished:
-                attempt.result.output_tokens = output.num_output_tokens
+            request = attempt.request
+            num_tokens = request.num_earlier_tokens + output.num_output_tokens
+            if not request.num_pauses:
                 attempt.result.cached_tokens = min(output.num_cached_tokens, attempt.max_cached)
+            # The server has vLLM stream a plain answer too, if it could continue it.
+            request.can_pause = self._setup.resumes and not self._setup.count_error
+            if stream or request.can_pause:
+                if self._gate and not request.num_output_tokens:
+                    self._gate.first_output(request, now)
+                    eventful = True
+                request.num_output_tokens += 1
+            if output.finished:
+                attempt.result.output_tokens = num_tokens
                 self._end(attempt, Status.OK)
                 eventful = True
+            elif attempt.is_leaving:
+                leaving[request] = num_tokens
+        for request, num_tokens in leaving.items():
+            attempt = self._attempts[request]
+            if self._gate and attempt.replica:
+                attempt.replica.abort(request)
+                attempt.replica, attempt.is_leaving, eventful = None, False, True
+                self._gate.paused(request, now, output_tokens(num_tokens))
+                self._num_pauses += 1
         if eventful:
             self._poll()
 
@@ -321,6 +341,8 @@ class _Simulation:
                 if decision.max_cached_tokens is not None:
                     attempt.max_cached = decision.max_cached_tokens
                 self._forward(attempt, decision.pool)
+            elif isinstance(decision, Pause):
+                attempt.is_leaving = True
             elif isinstance(decision, Slice):
                 self._forward_slice(decision)
             else:

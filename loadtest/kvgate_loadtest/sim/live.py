@@ -20,6 +20,7 @@ class Choice:
     num_answer_tokens: int
     max_tokens: int
     finish_reason: str  # known in advance, and told at the end
+    num_earlier_tokens: int = 0  # of its answer, with which its prompt ends
     num_output_tokens: int = 0
     num_cached_tokens: int = 0
 

@@ -18,7 +18,7 @@ from kvgate_loadtest.sim.requests import (
     Rerank,
     StreamOptions,
 )
-from kvgate_loadtest.sim.tokenizer import answer_text
+from kvgate_loadtest.sim.tokenizer import answer_ids, decode
 
 EMBEDDING_DIMENSIONS = 64
 
@@ -44,7 +44,10 @@ class Reply:
 
     def whole(self) -> Json:
         choices = [self._whole_choice(choice) for choice in self._choices]
-        return self._head | {"choices": choices, "usage": self._total_usage()}
+        reply = self._head | {"choices": choices, "usage": self._total_usage()}
+        if self._has_ids and self._chat:
+            reply["prompt_token_ids"] = array("I", self._choices[0].prompt).tolist()
+        return reply
 
     def events(self, choice: Choice, start: int) -> bytes:
         """What a stream sends for this choice's tokens from `start` on."""
@@ -71,9 +74,9 @@ class Reply:
         text = _text(choice, start)
         content: Json = {"delta": {"content": text}} if self._chat else {"text": text}
         entry = _entry(choice, content, choice.finish_reason if choice.finished else None)
-        if self._has_ids:  # these only count the tokens, and stand for no text
+        if self._has_ids:
             entry |= {} if self._chat else prompt
-            entry["token_ids"] = list(range(start, choice.num_output_tokens))
+            entry["token_ids"] = _ids(choice, start)
         yield {"choices": [entry]} | self._running_usage(choice, choice.num_output_tokens)
 
     def _running_usage(self, choice: Choice, num_output_tokens: int) -> Json:
@@ -127,9 +130,18 @@ def _vector(body: Embedding, prompt: bytes) -> list[float] | str:
     return base64.b64encode(vector).decode() if body.encoding_format == "base64" else list(vector)
 
 
+def _ids(choice: Choice, start: int) -> list[int]:
+    earlier = choice.num_earlier_tokens
+    return answer_ids(earlier + start, earlier + choice.num_output_tokens, ends=_has_ended(choice))
+
+
 def _text(choice: Choice, start: int) -> str:
-    has_end_token = choice.finished and choice.finish_reason == "stop"  # it counts, but has no text
-    return answer_text(start, choice.num_output_tokens - has_end_token)
+    """The end token counts, but has no text."""
+    return decode(_ids(choice, start)[: -1 if _has_ended(choice) else None])
+
+
+def _has_ended(choice: Choice) -> bool:
+    return choice.finished and choice.finish_reason == "stop"
 
 
 def _entry(choice: Choice, content: Json, finish_reason: str | None) -> Json:

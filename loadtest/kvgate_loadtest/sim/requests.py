@@ -157,12 +157,19 @@ class Generation(EngineRequest):
         return limit
 
 
+class _Transfer(BaseModel):
+    prompt_token_ids: list[TokenId] | None = None
+
+
 class Chat(Generation, _Messages):
     messages: list[dict[str, Any]] = Field(min_length=1)
     max_completion_tokens: int | None = None
+    kv_transfer_params: _Transfer = _Transfer()
 
     def prompts(self) -> list[list[int]]:
-        return self.encode_messages_or(None)
+        """As with --enable-prompt-token-ids."""
+        ids = self.kv_transfer_params.prompt_token_ids
+        return [ids] if ids else self.encode_messages_or(None)
 
     def asked_limit(self) -> tuple[str, int | None]:
         if self.max_completion_tokens is None:

@@ -165,12 +165,15 @@ def _plan_choices(body: requests.Generation, window: int) -> list[Choice]:
     for whole_prompt in body.prompts():
         tokens = body.fit(whole_prompt, window, generates=True)
         prompt, limit = _pack(tokens), body.output_limit(len(tokens), window)
+        earlier = tokenizer.num_answered(tokens)
+        question = tokens[: len(tokens) - earlier]
         for offset in range(body.n or 1):
             seed = None if body.seed is None else body.seed + offset
-            natural = answer_tokens(tokens, seed=seed, min_tokens=body.min_tokens)
+            natural = answer_tokens(question, seed=seed, min_tokens=0)
+            natural = max(natural - earlier, body.min_tokens, 1)
             stops = not body.ignore_eos and natural <= limit
             length, reason = (natural, "stop") if stops else (limit, "length")
-            choices.append(Choice(len(choices), prompt, length, limit, reason))
+            choices.append(Choice(len(choices), prompt, length, limit, reason, earlier))
     return choices
 
 

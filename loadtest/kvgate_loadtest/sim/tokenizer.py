@@ -42,9 +42,28 @@ def decode(tokens: Iterable[int]) -> str:
     return b"".join(map(_bytes_of, tokens)).decode(errors="replace")
 
 
+def answer_ids(start: int, stop: int, *, ends: bool) -> list[int]:
+    """An answer's tokens from `start` up to `stop`, of which the last `ends` it."""
+    return [_IDS[_ANSWER[index % len(_ANSWER)]] for index in range(start, stop - ends)] + [
+        _END
+    ] * ends
+
+
 def answer_text(start: int, stop: int) -> str:
-    """The text of an answer's tokens from `start` up to `stop`."""
-    return "".join(_ANSWER[index % len(_ANSWER)] for index in range(start, stop))
+    return decode(answer_ids(start, stop, ends=False))
+
+
+def num_answered(prompt: list[int]) -> int:
+    """How much of an answer a prompt ends with. Like a real model, this one goes on from there."""
+    cycle = answer_ids(0, len(_ANSWER), ends=False)
+    if prompt[-1] not in cycle:
+        return 0
+    count = cycle.index(prompt[-1]) + 1
+    if prompt[-count:] != cycle[:count]:
+        return 0
+    while prompt[-count - len(cycle) : -count] == cycle:
+        count += len(cycle)
+    return count
 
 
 def encode_chat(

@@ -28,6 +28,9 @@ teaches. Prompts spend its `budget`, of which `pace` keeps a share for protected
 prompt goes in `slices`: it holds its room from the first `Slice` on, and gets its `Start` after the
 last.
 
+If the request is short of room, `pausing` may find answers that should give way. Each gets a
+`Pause`, and comes back to the front of its queue with its answer so far as part of its prompt.
+
 When a queue is longer than its tenant will wait, `wait_estimate` refuses newcomers at once. A
 patient tenant's are let in, and `patience` lets fresh requests pass the late ones.
 docs/admission.md has the policy with its figures.
@@ -40,6 +43,7 @@ from kvgate.admission.messages import (
     EngineStatus,
     Limit,
     ModelStatus,
+    Pause,
     PoolSpec,
     Priority,
     QueueLimits,
@@ -61,6 +65,7 @@ __all__ = [
     "EngineStatus",
     "Limit",
     "ModelStatus",
+    "Pause",
     "PoolSpec",
     "Priority",
     "QueueLimits",

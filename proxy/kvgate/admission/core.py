@@ -30,9 +30,10 @@ CALM_SCRAPE_SECONDS = 1.0
 class Admission:
     """Tell it of each event, then `poll` for decisions. Poll again at `next_poll_at`.
 
-    A submitted request gets one `Start` or one `Refuse` (and another after each `requeue`), unless
-    it is finished first. `Slice`s may come before a `Start`, one at a time. It holds room from its
-    first `Slice` or its `Start` until `finish`.
+    A submitted request gets one `Start` or one `Refuse` (and another after each `requeue` or
+    `paused`), unless it is finished first. `Slice`s may come before a `Start`, one at a time. It
+    holds room from its first `Slice` or its `Start` until `finish`. One that says `can_pause` may
+    get a `Pause`.
     """
 
     def __init__(
@@ -100,7 +101,7 @@ class Admission:
 
     def observe(self, name: str, reading: Reading, now: float) -> None:
         engine, scheduler = self._engines[name]
-        scheduler.observer.scraped(engine, engine.observe(reading, now), now)
+        scheduler.observe(engine, reading, now)
 
     def scrape_interval_seconds(self, name: str) -> float:
         """A scrape costs vLLM some milliseconds, so it is frequent only when it matters."""
@@ -141,12 +142,11 @@ class Admission:
             self._removed.discard(self._removed.first)
         for scheduler in self._schedulers.values():
             scheduler.waiting.forget_idle(now)
-            decisions += scheduler.take_started()
+            decisions += scheduler.take_decided()
+            if self._draining:
+                decisions += scheduler.refuse_unstarted(refusals.shutting_down(), now)
             if scheduler.waiting:
-                if self._draining:
-                    decisions += scheduler.refuse_all(refusals.shutting_down(), now)
-                else:
-                    decisions += scheduler.poll(self._limits, now)
+                decisions += scheduler.poll(self._limits, now)
                 soonest = min(soonest, scheduler.next_poll_at)
             if scheduler.feeding:
                 decisions += scheduler.feed(now)
@@ -169,11 +169,20 @@ class Admission:
         self._scheduler(request.model).requeue(request, now, busy=busy)
         self._release(request.tenant, now)
 
+    def paused(self, request: Request, now: float, answer: bytes) -> None:
+        """A started request has stopped with these token ids so far, and is to go on from them.
+
+        It has followed a `Pause`, or has lost its replica.
+        """
+        self._scheduler(request.model).paused(request, now, answer)
+        self._release(request.tenant, now)
+
     def finish(self, request: Request, now: float, usage: Usage | None = None) -> Usage:
         """Release whatever the request holds, and give what to charge for it.
 
         `usage` is for a completed answer; without it the charge is an estimate. A request that is
-        not running, or whose prompt has not been computed, is charged nothing.
+        not running, or whose prompt has not been computed, is charged nothing. After a pause the
+        charge is for the last run alone, with its longer prompt.
         """
         charge = self._scheduler(request.model).finish(request, now, usage)
         self._release(request.tenant, now)

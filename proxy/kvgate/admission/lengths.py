@@ -80,8 +80,13 @@ class AnswerLengths:
         self.hazard[1:] = -np.cumsum(np.log1p(-self._end_chances))
         self._median_tokens = float(np.interp(math.log(2), self.hazard, _EDGES))
 
-    def typical_tokens(self, max_tokens: int) -> int:
-        return min(max_tokens, math.ceil(self._median_tokens))
+    def typical_tokens(self, max_tokens: int, generated_tokens: int = 0) -> int:
+        """How many more an answer has that is this far along."""
+        median = self._median_tokens
+        if generated_tokens:
+            hazard = np.interp(generated_tokens, _EDGES, self.hazard) + math.log(2)
+            median = float(np.interp(hazard, self.hazard, _EDGES)) - generated_tokens
+        return min(max_tokens, math.ceil(median))
 
     def _take_reports(self) -> tuple[Floats, Floats]:
         """For each range: the answers that have reached it, and ended in it, since last time."""

@@ -137,15 +137,33 @@ class Request:
     predicted_wait_seconds: float = 0.0
     held_seconds: dict[str, float] = field(default_factory=dict)  # by `Limit`
     would_wait_for: Limit = Limit.NOTHING  # what would have held a shadow request
+    # Once it has been paused, its prompt ends with its answer so far, and `max_tokens` is the rest.
+    num_earlier_tokens: int = 0
+    num_pauses: int = 0
 
-    # The relay sets this as a stream's tokens arrive: a call for each would cost too much.
-    num_output_tokens: int = 0
+    # The relay sets these as a stream's tokens arrive: a call for each would cost too much.
+    num_output_tokens: int = 0  # since its last `Start`
+    can_pause: bool = False
     num_sequences: int = field(init=False)
     num_prompt_tokens: int = field(init=False)
 
     def __post_init__(self) -> None:
         self.num_sequences = len(self.prompts) * self.n
         self.num_prompt_tokens = sum(map(len, self.prompts)) // TOKEN_BYTES
+
+    @property
+    def num_asked_tokens(self) -> int:
+        """Of the client's own prompt."""
+        return self.num_prompt_tokens - self.num_earlier_tokens
+
+    def extend_prompt(self, answer: bytes) -> None:
+        """`answer` is all of it so far, packed as the prompt is."""
+        prompt = self.prompts[0][: self.num_asked_tokens * TOKEN_BYTES] + answer
+        more = len(answer) // TOKEN_BYTES - self.num_earlier_tokens
+        self.prompts = [prompt, *self.prompts[1:]]
+        self.num_prompt_tokens += more
+        self.num_earlier_tokens += more
+        self.max_tokens = max(self.max_tokens - more, min(self.max_tokens, 1))
 
     @property
     def is_sliceable(self) -> bool:
@@ -185,7 +203,14 @@ class Refuse:
     refusal: Refusal
 
 
-Decision = Start | Slice | Refuse
+@dataclass(frozen=True, slots=True)
+class Pause:
+    """Stop this answer as soon as it can be continued, and then report it as `paused`."""
+
+    request: Request
+
+
+Decision = Start | Slice | Refuse | Pause
 
 
 @dataclass(frozen=True, slots=True)
@@ -209,6 +234,7 @@ class TenantStatus:
     name: str
     num_waiting: int  # requests
     num_running: int  # requests
+    num_paused: int = 0  # of those waiting
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,15 +4,18 @@ import math
 from collections import Counter
 from itertools import count
 
-from kvgate.admission import refusals
+from kvgate.admission import pausing, refusals
 from kvgate.admission.engine.group import Engines
+from kvgate.admission.engine.run import Run
 from kvgate.admission.engine.state import PROGRESS_SECONDS, EngineState
 from kvgate.admission.messages import (
     Decision,
     Limit,
     ModelStatus,
+    Pause,
     Priority,
     QueueLimits,
+    Reading,
     Refuse,
     Request,
     Start,
@@ -32,6 +35,9 @@ from kvgate.outcome import Refusal
 
 # Patience is for a queue that moves. With no replica at all, its callers are told this soon.
 OUTAGE_SECONDS = 20.0
+# A paused answer is given up once it has had no replica at two checks, this far apart. That leaves
+# time for vLLM to restart.
+STRANDED_CHECK_SECONDS = 45.0
 SOON_SECONDS = 0.001
 BACKLOG_SECONDS = 1.0  # a queue that has lasted this long shows that throughput is short
 
@@ -43,7 +49,7 @@ class Scheduler:
         self.waiting = Waiting()
         self.observer = Observer()
         self.running: dict[Request, EngineState] = {}  # a removed engine lives on here until empty
-        self.started: dict[Request, Start] = {}  # and not yet reported
+        self.decided: dict[Request, Start | Pause] = {}  # and not yet reported
         self.feeding: dict[EngineState, None] = {}  # those with a prompt that goes in slices
         self.keeps_interactive_room = False
         self.next_poll_at = math.inf
@@ -103,17 +109,22 @@ class Scheduler:
             pass
         refused = self._end_waits_in_outage(now)
         while self.waiting and (ticket := self.waiting.most_urgent).deadline <= now:
-            refused.append(self._refuse(ticket, self._timeout(ticket, now), now))
+            if not (ticket.is_paused and self._keeps_waiting(ticket, now)):
+                refused.append(self._refuse(ticket, self._timeout(ticket, now), now))
         while shed := self.waiting.overflow(limits, now):
             wait = self.waiting.queues[shed.request.tenant].estimate.wait_seconds(now)
             refused.append(self._refuse(shed, refusals.queue_full(shed.profile.policy, wait), now))
         self._plan_poll(now, at_once=bool(refused) or self._has_untried_engines)
-        return [*self.take_started(), *refused]
+        return [*self.take_decided(), *refused]
 
-    def take_started(self) -> list[Start]:
-        starts = list(self.started.values())
-        self.started.clear()
-        return starts
+    def take_decided(self) -> list[Decision]:
+        decisions: list[Decision] = list(self.decided.values())
+        self.decided.clear()
+        return decisions
+
+    def observe(self, engine: EngineState, reading: Reading, now: float) -> None:
+        self.observer.scraped(engine, engine.observe(reading, now), now)
+        self._ask_to_pause(engine, pausing.before_preemption(engine, now), now)
 
     def feed(self, now: float) -> list[Decision]:
         """Call after `poll`, so that short prompts have had their turn."""
@@ -132,9 +143,9 @@ class Scheduler:
         if engine := self.running.get(request):
             engine.compute.sliced(engine.ledger.runs[request], usage, now)
 
-    def refuse_all(self, refusal: Refusal, now: float) -> list[Decision]:
-        self.next_poll_at = math.inf
-        return [self._refuse(ticket, refusal, now) for ticket in [*self.waiting.tickets.values()]]
+    def refuse_unstarted(self, refusal: Refusal, now: float) -> list[Decision]:
+        tickets = [ticket for ticket in self.waiting.tickets.values() if not ticket.is_paused]
+        return [self._refuse(ticket, refusal, now) for ticket in tickets]
 
     def first_output(self, request: Request, now: float) -> None:
         if engine := self.running.get(request):
@@ -151,6 +162,19 @@ class Scheduler:
             run.ticket.deadline += now - run.started_at
         request.num_output_tokens = 0
         self.waiting.add(run.ticket, now, front=True)
+
+    def paused(self, request: Request, now: float, answer: bytes) -> None:
+        if (engine := self.running.get(request)) is None:
+            return
+        ticket = engine.ledger.runs[request].ticket
+        self._stop(request, now, None)
+        request.extend_prompt(answer)
+        request.num_pauses += 1
+        request.num_output_tokens, request.can_pause = 0, False
+        ticket.num_prompt_tokens, ticket.prefix_hashes = request.num_prompt_tokens, None
+        ticket.arrived_at, ticket.deadline = now, now + STRANDED_CHECK_SECONDS
+        ticket.awaits_home_since, ticket.is_stranded = None, False
+        self.waiting.add(ticket, now, front=True)
 
     def finish(self, request: Request, now: float, usage: Usage | None) -> Usage:
         if request in self.running:
@@ -173,7 +197,9 @@ class Scheduler:
                 for priority in Priority
             },
             engines=[engine.status(now) for engine in self.engines.by_name.values()],
-            tenants=[TenantStatus(name, len(q), q.num_running) for name, q in active.items()],
+            tenants=[
+                TenantStatus(n, len(q), q.num_running, q.num_paused) for n, q in active.items()
+            ],
         )
 
     def _room(self, num_tokens: int, request: Request) -> float:
@@ -246,7 +272,20 @@ class Scheduler:
         self._limit = selection.limit if self.waiting.needs_engines else Limit.TENANT
         if choice:
             self._start(choice, selection)
+        elif selection.shortages and (plan := pausing.to_make_room(selection)):
+            self._ask_to_pause(*plan, now)
         return choice is not None
+
+    def _ask_to_pause(self, engine: EngineState, runs: list[Run], now: float) -> None:
+        for run in runs:
+            engine.pausable.ask(run, now)
+            self.decided[run.ticket.request] = Pause(run.ticket.request)
+
+    def _keeps_waiting(self, paused: Ticket, now: float) -> bool:
+        was_stranded = paused.is_stranded
+        paused.is_stranded = not self._selection(now).look_up(paused).matches
+        self.waiting.set_deadline(paused, now + STRANDED_CHECK_SECONDS)
+        return not (was_stranded and paused.is_stranded)
 
     def _start_unqueued(self, choice: Choice, selection: Selection) -> None:
         self._apply(selection)
@@ -266,7 +305,7 @@ class Scheduler:
         if engine.start(ticket, now, is_backlogged=self._is_backlogged(now)).is_sliced:
             self.feeding[engine] = None
         else:
-            self.started[request] = Start(request, engine.name, match.cached_tokens)
+            self.decided[request] = Start(request, engine.name, match.cached_tokens)
         self.engines.started(ticket, engine)
         self.running[request] = engine
         self._running_sequences[request.tenant] += request.num_sequences
@@ -276,8 +315,10 @@ class Scheduler:
         self, request: Request, now: float, usage: Usage | None, *, refund_prompt: bool = False
     ) -> Usage:
         engine = self.running.pop(request)
-        self.started.pop(request, None)
-        run = engine.ledger.runs[request]
+        self.decided.pop(request, None)
+        run, earlier = engine.ledger.runs[request], request.num_earlier_tokens
+        if usage and earlier:  # as the engine saw it
+            usage = Usage(usage.prompt_tokens + earlier, max(0, usage.output_tokens - earlier))
         self.observer.stopping(run, engine, now, served=usage is not None)
         ticket, output_tokens = run.ticket, engine.stop(run, now, usage)
         self._running_sequences[request.tenant] -= request.num_sequences
@@ -311,7 +352,8 @@ class Scheduler:
         if now < self._outage_ends_waits_at:
             return []
         self._outage_ends_waits_at = math.inf
-        patient = [t for t in self.waiting.tickets.values() if t.profile.policy.patient]
+        tickets = self.waiting.tickets.values()
+        patient = [t for t in tickets if t.profile.policy.patient and not t.is_paused]
         return [self._refuse(ticket, refusals.no_replica(), now) for ticket in patient]
 
     def _timeout(self, ticket: Ticket, now: float) -> Refusal:

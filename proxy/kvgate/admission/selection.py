@@ -35,6 +35,7 @@ WORTHWHILE_SHARE = 0.25
 # Recomputing a prefix elsewhere also delays others there, and evicts their prefixes.
 HOME_WAIT_RECOMPUTES = 3.0
 MAX_CANDIDATES = 128  # in one pass
+_FOR_ROOM = (Limit.KV_CACHE, Limit.CONVERSATIONS, Limit.SEQUENCES)
 
 
 @dataclass(slots=True)
@@ -68,6 +69,15 @@ class Blocker:
         return self.is_passable and is_allowed and (is_small or ticket.seat is not None)
 
 
+@dataclass(frozen=True, slots=True)
+class Shortage:
+    """The first request that an engine had no room or no slot for."""
+
+    ticket: Ticket
+    limit: Limit
+    kept: KeptRoom
+
+
 @dataclass(slots=True)
 class Selection:
     waiting: Waiting
@@ -82,6 +92,7 @@ class Selection:
     at_own_limit: dict[TenantQueue, None] = field(default_factory=dict)
     awaiting_home: list[Ticket] = field(default_factory=list)
     held: dict[Request, Limit] = field(default_factory=dict)  # those that were tried in vain
+    shortages: dict[EngineState, Shortage] = field(default_factory=dict)
     _by_floor: TenantQueue | None = None  # while its requests are tried ahead of their class
     _blockers: dict[EngineState, Blocker] = field(default_factory=dict)
     _least_full: dict[frozenset[str] | None, list[EngineState]] = field(default_factory=dict)
@@ -128,10 +139,11 @@ class Selection:
     def check(self, ticket: Ticket, engine: EngineState, *, is_promoted: bool) -> Limit:
         engine.catch_up(self.now)  # depends on the time alone; engines that nobody asks skip it
         match = self.look_up(ticket).matches[engine]
-        limit, until = engine.limit(
-            ticket, match, self._kept_room(ticket, engine, is_promoted), self.now
-        )
+        kept = self._kept_room(ticket, engine, is_promoted)
+        limit, until = engine.limit(ticket, match, kept, self.now)
         self.verdicts.append((engine, limit, until))
+        if limit in _FOR_ROOM and engine not in self.shortages:
+            self.shortages[engine] = Shortage(ticket, limit, kept)
         return limit
 
     def look_up(self, ticket: Ticket) -> Lookup:

@@ -29,8 +29,11 @@ class Profile:
 
     def forecast_output_tokens(self, request: Request) -> int:
         limit = request.max_tokens
-        each = limit if request.forced_output else self.lengths.typical_tokens(limit)
-        return each * request.num_sequences
+        if request.forced_output:
+            return limit * request.num_sequences
+        return (
+            self.lengths.typical_tokens(limit, request.num_earlier_tokens) * request.num_sequences
+        )
 
 
 @dataclass(eq=False, slots=True)
@@ -50,6 +53,12 @@ class Ticket:
     awaits_home_since: float | None = None  # its home is the one engine with its prefix
     prefix_hashes: list[int] | None = None  # computed only for a large fleet
     is_over_cap: bool = False  # it arrived beyond its tenant's `max_concurrent`
+    is_stranded: bool = False  # it is paused, and had no engine at its last deadline
+
+    @property
+    def is_paused(self) -> bool:
+        """Or has been. Its caller was promised an answer, so overload no longer refuses it."""
+        return self.request.num_pauses > 0
 
     @property
     def rank(self) -> int:

@@ -76,6 +76,12 @@ class Body(dict[str, Any]):
         self._decoded.clear()
         self.inner_keys.clear()
 
+    def keep_without(self, name: str) -> int:
+        """Drops this field, and lets go of the text that the others came in. Gives their size."""
+        self.pop(name, None)
+        self.update({key: value.copy() for key, value in self.items() if type(value) is Raw})
+        return sum([len(value) for value in self.values() if type(value) is Raw])
+
     def replace(self, changes: dict[Place, Any]) -> None:
         """Replace values inside fields. Every other value keeps its text."""
         changed = _with_changes(dict(self.items()), changes)

@@ -21,6 +21,7 @@ def upstream_body(
     request_id: str,
     cache_salt: str | None,
     vllm_adds_prefix: bool = False,
+    changes: Json | None = None,
 ) -> list[Piece]:
     api = demand.api
     body = Body({**demand.body, "model": model})
@@ -42,6 +43,7 @@ def upstream_body(
         _lower_limit(api, body, limit.max_tokens)
     if api.streams:
         ask_for_tokens(demand, body)
+    body.update(changes or {})
     return body.pieces()
 
 

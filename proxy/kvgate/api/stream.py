@@ -9,14 +9,14 @@ import re
 from dataclasses import dataclass
 
 from kvgate.admission.messages import Usage
+from kvgate.api.answer import Answer
 from kvgate.api.demand import Demand
 from kvgate.api.errors import ANTHROPIC_ERROR_TYPES
+from kvgate.api.events import DONE, Events, data_of
 from kvgate.api.fields import Json, as_object
 from kvgate.api.output import Output
 from kvgate.api.usage import GIVEN_UP, limit_cached, load_object, read_usage, rewritten
 
-_EVENT_END = re.compile(rb"\n\r?\n")
-_DATA_LINE = re.compile(rb"^data: ?([^\r\n]*)", re.MULTILINE)
 _UNUSUAL = re.compile(rb'"(?:error"|abort"|usage"(?!:null)|token_ids":(?!null))')
 _IDS = re.compile(rb',"token_ids":\[([^\]]+)\]')
 _PROMPT_IDS = b',"prompt_token_ids":['
@@ -33,7 +33,10 @@ class StreamError:
 
 
 class StreamReader:
-    def __init__(self, demand: Demand, max_cached_tokens: int | None = None) -> None:
+    def __init__(
+        self, demand: Demand, max_cached_tokens: int | None = None, answer: Answer | None = None
+    ) -> None:
+        """With an `answer`, it reads on through that answer's continuations."""
         self.output = Output(demand.api)
         self.usage: Usage | None = None  # once the stream has ended
         self.done = False
@@ -43,18 +46,32 @@ class StreamReader:
         self._api = demand.api
         self._n = demand.n
         self._hides_tokens = demand.hides_tokens
-        self._hides_usage = not demand.wants_usage
+        self._hides_usage = demand.stream and not demand.wants_usage
         self._hides_running_usage = not (demand.offers_ids or demand.wants_running_usage)
         self._hides_ids = not demand.wants_ids
         self._delta_mark = demand.api.wire.delta_mark
-        self._partial_event = bytearray()
+        self._answer, self._events = answer, Events()
         self._usage_so_far: Json = {}
 
     def feed(self, chunk: bytes) -> bytes:
         """The whole events that `chunk` completes, as the client is to get them."""
-        if self._partial_event or (passed := self._ordinary(chunk)) is None:
-            return self._feed_slowly(chunk)
-        return passed
+        if (answer := self._answer) is not None:
+            passed = []
+            for event in self._events.feed(chunk):
+                passed += answer.follow(event)
+            return self.pass_on(passed)
+        if self._events.partial or (ordinary := self._ordinary(chunk)) is None:
+            return self.pass_on(self._events.feed(chunk))
+        return ordinary
+
+    def pass_on(self, events: list[bytes]) -> bytes:
+        return b"".join([self._ordinary(event) or self._read(event) for event in events])
+
+    def go_on(self) -> None:
+        """Its answer has gone back to a point, and a continuation follows."""
+        self._events = Events()
+        if self._answer is not None and self._hides_ids:
+            self.output.num_told_tokens = len(self._answer.ids)
 
     def _ordinary(self, events: bytes) -> bytes | None:
         """None unless the answer is under way, and each event is whole and has only output."""
@@ -80,27 +97,15 @@ class StreamReader:
         output.add_text(events)
         return events
 
-    def _feed_slowly(self, chunk: bytes) -> bytes:
-        buffer = self._partial_event
-        searched = max(0, len(buffer) - 2)
-        buffer += chunk
-        passed, start = [], 0
-        for match in _EVENT_END.finditer(buffer, searched):
-            event, start = bytes(buffer[start : match.end()]), match.end()
-            passed.append(self._ordinary(event) or self._read(event))
-        del buffer[:start]
-        return b"".join(passed)
-
     def _read(self, event: bytes) -> bytes:
         """Takes note of one event, and gives it as the client is to get it."""
         num_prompt_ids = 0
         if self._hides_ids and self._delta_mark is None and _PROMPT_IDS in event:
             event, num_prompt_ids = _without_prompt_ids(event)
-        is_bare = event.startswith(b"data: ") and event.find(b"\n") == len(event) - 2
-        data = event[6:-2].rstrip(b"\r") if is_bare else b"\n".join(_DATA_LINE.findall(event))
+        data = data_of(event)
         if not data:
             return event  # a keep-alive comment
-        if data == b"[DONE]":
+        if data == DONE:
             self._finish()
             return event
         payload, is_changed = load_object(data), False

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from time import monotonic
 
-from kvgate.admission import Admission, Decision, Limit, Refuse, Request, Slice, Start, Usage
+from kvgate.admission import Admission, Decision, Limit, Pause, Refuse, Request, Slice, Start, Usage
 from kvgate.settings import Tenant
 from kvgate.tenancy import Grant, Quotas, Size
 from kvgate.tenancy.quotas import EarlyCharge
@@ -98,6 +98,10 @@ class Booking:
         self.waited_seconds = 0.0  # for quota and room, once it has both
         self.held_seconds = 0.0  # the same once it is closed, however it ended, slices included
         self.sliced_usage: Usage | None = None  # what vLLM has computed of it in slices
+        self.paused_seconds = 0.0
+        self.on_pause: Callable[[], None] | None = None  # the core wants its room back
+        self._first_causes: dict[str, float] | None = None  # of its wait before any pause
+        self._first_cached_tokens = 0
         self._bookings = bookings
         self._admission = bookings.admission
         self._tenant = tenant
@@ -106,7 +110,7 @@ class Booking:
         self._held_since: float | None = self._began_at
         self._grant: Grant | None = None
         self._submitted = self._has_room = False
-        self._decision: Decision | None = None
+        self._decision: Start | Slice | Refuse | None = None
         self._waiter: asyncio.Future[None] | None = None
 
     async def take_quota(self, size: Size) -> None:
@@ -147,6 +151,9 @@ class Booking:
         now = monotonic()
         if self._has_room:  # since its first slice
             self._stop_waiting(now, Limit.PREFILL)
+        elif self.request.num_pauses:
+            self._stop_waiting(now)
+            self._has_room = True
         else:
             self._stop_waiting(now)
             self.waited_seconds, self._has_room = now - self._began_at, True
@@ -154,6 +161,8 @@ class Booking:
                 self._grant.check()
         if isinstance(decision, Slice):
             self._held_since = now
+        elif not self.request.num_earlier_tokens:
+            self._first_cached_tokens = decision.num_cached_tokens
         return decision
 
     def sliced(self, usage: Usage | None) -> None:
@@ -171,7 +180,7 @@ class Booking:
             now = monotonic()
             self._admission.first_output(request, now)
             self._bookings.poll(now)
-        request.num_output_tokens = num_output_tokens or 1
+        request.num_output_tokens = max(1, num_output_tokens - request.num_earlier_tokens)
 
     def keep_to(self, pools: frozenset[str] | None) -> None:
         """The only engines in which it may be given room from now on. None is for any."""
@@ -184,6 +193,16 @@ class Booking:
         self._admission.requeue(self.request, now, busy=busy)
         self._bookings.poll(now)
 
+    def pause(self, answer: bytes) -> None:
+        """Gives up its room, and waits to go on from these token ids. Overload cannot refuse it."""
+        now, self._has_room, self.sliced_usage = monotonic(), False, None
+        self._stop_waiting(now)
+        if self._first_causes is None:
+            self._first_causes = dict(self.request.held_seconds)
+        self._held_since = now
+        self._admission.paused(self.request, now, answer)
+        self._bookings.poll(now)
+
     def release(self, usage: Usage | None, *, is_computed: bool = False) -> Usage | None:
         """Gives up its place or its room, and gives what it has used. `settle` must follow.
 
@@ -192,10 +211,14 @@ class Booking:
         now, request, used = monotonic(), self.request, NOTHING
         self._stop_waiting(now, Limit.PREFILL if self._has_room else None)
         if self._submitted:
-            self._submitted = False
+            self._submitted, self.on_pause = False, None
             del self._bookings.listeners[request]
             used = self._admission.finish(request, now, usage)
             self._bookings.poll(now)
+        if self._first_causes is not None:
+            request.held_seconds = self._first_causes
+        if request.num_earlier_tokens:
+            return self._continued(usage)
         if used.prompt_tokens:
             return used
         return Usage(request.num_prompt_tokens, 0, None, True) if is_computed else self.sliced_usage
@@ -204,8 +227,22 @@ class Booking:
         request = self.request
         self._bookings.settle(self._tenant, request.member, request.model, self._grant, usage)
 
+    def _continued(self, usage: Usage | None) -> Usage:
+        """As if it had never stopped. vLLM tells a hit only at the end, so the first is ours."""
+        request, cached_tokens = self.request, self._first_cached_tokens
+        if usage is None:
+            output_tokens = request.num_earlier_tokens + request.num_output_tokens
+            return Usage(request.num_asked_tokens, output_tokens, cached_tokens, is_estimate=True)
+        is_estimate = usage.is_estimate or cached_tokens > 0
+        return Usage(usage.prompt_tokens, usage.output_tokens, cached_tokens, is_estimate)
+
     def _stop_waiting(self, now: float, cause: Limit | None = None) -> None:
-        if self._held_since is not None:
+        if self._held_since is not None and self._first_causes is not None:
+            self.paused_seconds, self._held_since = (
+                self.paused_seconds + now - self._held_since,
+                None,
+            )
+        elif self._held_since is not None:
             seconds, self._held_since, causes = (
                 now - self._held_since,
                 None,
@@ -216,6 +253,10 @@ class Booking:
                 causes[cause] = causes.get(cause, 0.0) + seconds
 
     def _decided(self, decision: Decision) -> None:
+        if isinstance(decision, Pause):
+            if self.on_pause is not None:
+                self.on_pause()
+            return
         self._decision = decision
         if self._waiter is not None and not self._waiter.done():
             self._waiter.set_result(None)

@@ -55,7 +55,8 @@ class Catalog:
             for name in listing.adapters:
                 self._add_adapter(name, base, replica)
         for each in chain(*self._choices.values()):
-            each.reachable = any(r.state in (State.UP, State.WARMING) for r in each.replicas)
+            states = (replica.state for replica in each.replicas if not replica.is_drained)
+            each.reachable = any(state in (State.UP, State.WARMING) for state in states)
         for name, settings in models.items():
             for alias in settings.aliases if name in self._choices else ():
                 self._choices.setdefault(alias, self._choices[name])
@@ -89,7 +90,7 @@ class Catalog:
 
     def replicas_for(self, tenant: Tenant) -> list[Replica]:
         bases = [base for base in self.bases.values() if self._allows(tenant, base)]
-        return [replica for base in bases for replica in base.replicas if replica.up]
+        return [replica for base in bases for replica in base.replicas if replica.takes_requests]
 
     def names_for(self, tenant: Tenant) -> list[str]:
         return [name for name in self.targets if self.find(name, tenant)]
@@ -121,7 +122,7 @@ def _best(choices: list[Target]) -> Target | None:
         return choices[0] if choices else None
 
     def load(target: Target) -> float:
-        calls = [replica.num_calls + 1 for replica in target.replicas if replica.up]
+        calls = [replica.num_calls + 1 for replica in target.replicas if replica.takes_requests]
         return sum(calls) / len(calls) if calls else math.inf
 
     return min(choices, key=lambda target: (not target.reachable, load(target)))

@@ -14,9 +14,10 @@ from kvgate.admission import PoolSpec
 from kvgate.fleet.booking import Bookings
 from kvgate.fleet.catalog import Catalog, Target
 from kvgate.fleet.directory import Directory
+from kvgate.fleet.resuming import Resuming
 from kvgate.fleet.tokenizers import Counters
 from kvgate.settings import Settings, UpstreamSettings
-from kvgate.upstream import Address, Engine, Replica, Scrape, VllmClient
+from kvgate.upstream import Address, Engine, Replica, Scrape, UpstreamError, VllmClient
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +28,9 @@ _MAX_OFFERS = 8  # at once, so that a flood of made-up names does not become vLL
 _MAX_NAME_CHARS = 256
 _IDLE_SCRAPE_SECONDS = 1.0
 _PACE_WARNING_SECONDS = 600.0
+_PROBE_WAIT_SECONDS = 1.0  # a replica that is busy serves meanwhile, and is probed on
+_PROBE_GAP_SECONDS = 5.0
+_EMPTY_CHECK_SECONDS = 0.1
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +42,7 @@ class Pool:
     model: str
     spec: PoolSpec
     available: bool
+    resuming: Resuming
 
 
 class Fleet:
@@ -53,6 +58,7 @@ class Fleet:
         self.replicas: dict[Replica, UpstreamSettings] = {}
         self.draining: set[Replica] = set()  # removed, with requests still running
         self.pools: dict[str, Pool] = {}
+        self.resuming: dict[Replica, Resuming] = {}
         self.protected: list[Replica] = []
         self.has_served = asyncio.Event()
         self._settings = settings
@@ -74,9 +80,12 @@ class Fleet:
     @property
     def problem(self) -> str | None:
         """Why nothing can be served, if so."""
-        if any(replica.up for replica in self.replicas):
+        if any(replica.takes_requests for replica in self.replicas):
             return None
-        reasons = (f"{r.name}: {r.problem or 'starting'}" for r in self.replicas)
+        reasons = (
+            f"{r.name}: {'it is drained' if r.is_drained else r.problem or 'starting'}"
+            for r in self.replicas
+        )
         return "; ".join(reasons) or "no upstream's name resolves"
 
     async def run(self) -> None:
@@ -144,6 +153,11 @@ class Fleet:
         # A restart may have changed the chat template, which nothing but a comparison shows.
         alone = not any(other.up for other in self.catalog.bases[model].replicas)
         await self.counters.open(model, self._settings, again=restarted and alone)
+        if replica in self.resuming:  # its flags may have changed
+            self.resuming.pop(replica).close()
+        self.changed()
+        if replica in self.resuming:
+            await asyncio.wait([self._spawn(self._probe(replica))], timeout=_PROBE_WAIT_SECONDS)
 
     def observed(self, replica: Replica, scrape: Scrape, now: float) -> None:
         for engine in filter(self._pool_of, replica.engines):
@@ -169,6 +183,30 @@ class Fleet:
         self._change.set()
         self._change = asyncio.Event()
         self._bookings.poll(monotonic())
+        for replica in self.replicas:
+            for engine in replica.engines if replica.is_drained else ():
+                for call in list(engine.calls):
+                    call.leave()
+
+    async def _probe(self, replica: Replica) -> None:
+        resuming = self.resuming.get(replica)
+        while resuming is not None and self.resuming.get(replica) is resuming:
+            try:
+                await resuming.probe(self.stall_seconds)
+            except UpstreamError:
+                await asyncio.sleep(_PROBE_GAP_SECONDS)
+                continue
+            verdict = "yes" if resuming.is_able else f"no, {resuming.problem}"
+            log.info("%s continues answers: %s (a probe)", replica.name, verdict)
+            self.changed()
+            return
+
+    async def _await_empty(self, replica: Replica) -> None:
+        log.info("Draining %s, with %d running requests.", replica.name, replica.num_calls)
+        while replica.is_drained and replica.num_calls:  # noqa: ASYNC110
+            await asyncio.sleep(_EMPTY_CHECK_SECONDS)
+        if replica.is_drained:
+            log.info("%s has drained, and can be stopped.", replica.name)
 
     def _warn_of_pace(self, replica: Replica, engine: Engine, now: float) -> None:
         if now >= self._pace_warning_at and self._admission.is_gap_unreachable(engine.pool):
@@ -191,8 +229,11 @@ class Fleet:
                 continue
             fallback = self._settings.limits.fallback_max_num_seqs
             spec = facts.pool_spec(upstream.kv_cache_tokens, upstream.max_num_seqs, fallback)
+            if replica not in self.resuming:
+                self.resuming[replica] = Resuming(replica.client, replica.name, facts.model)
+            state = replica.takes_requests, self.resuming[replica]
             for engine in replica.engines:
-                pools[engine.pool] = Pool(replica, engine, facts.model, spec, replica.up)
+                pools[engine.pool] = Pool(replica, engine, facts.model, spec, *state)
         return pools
 
     async def _look_up(self) -> None:
@@ -212,6 +253,9 @@ class Fleet:
             replica.client.api_key = key.get_secret_value() if key else None
             replica.client.connections.tls = upstream.tls.context if upstream.tls else None
             self.replicas[replica] = upstream
+            if upstream.drain and not replica.is_drained:
+                self._spawn(self._await_empty(replica))
+            replica.is_drained = upstream.drain
         self.changed()
         for model in filter(self.counters.get, self.catalog.bases):  # its window may have changed
             self._spawn(self.counters.open(model, self._settings))
@@ -237,6 +281,8 @@ class Fleet:
     async def _follow(self, replica: Replica) -> None:
         await replica.run()
         self.draining.discard(replica)
+        if resuming := self.resuming.pop(replica, None):
+            resuming.close()
         log.info("%s has drained, and can be stopped.", replica.name)
 
     async def _refresh_models(self) -> None:

@@ -38,12 +38,13 @@ def close_booking(exchange: Exchange, booking: Booking, counter: Counter, outcom
     is_whole = outcome is Outcome.OK
     if usage is None and is_whole and output and output.num_tokens and not request.hides_tokens:
         # The core learns answers' lengths from whole ones alone.
-        usage = Usage(request.num_prompt_tokens, output.num_tokens, is_estimate=True)
+        usage = Usage(request.num_asked_tokens, output.num_tokens, is_estimate=True)
     exchange.booking = None
     used = booking.release(usage, is_computed=is_whole or exchange.has_output)
     if not exchange.record.shadow:
         exchange.record.predicted_wait_ms = round(request.predicted_wait_seconds * 1000, 1)
         add_booked(exchange.record.held_ms, request.held_seconds, booking.held_seconds)
+        exchange.record.paused_ms = round(booking.paused_seconds * 1000, 1)
     if outcome is Outcome.UPSTREAM_REFUSED:
         _settle(exchange, booking.sliced_usage, booking.settle)
     else:

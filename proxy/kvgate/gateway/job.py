@@ -3,7 +3,16 @@
 from dataclasses import dataclass
 
 from kvgate.admission import TOKEN_BYTES, Request, Usage
-from kvgate.api import Api, Demand, OutputLimit, Piece, check_window, slice_body, upstream_body
+from kvgate.api import (
+    Api,
+    Demand,
+    Json,
+    OutputLimit,
+    Piece,
+    check_window,
+    slice_body,
+    upstream_body,
+)
 from kvgate.counting import Counted, Counter
 from kvgate.fleet.catalog import Target, pools_of
 from kvgate.gateway.exchange import Exchange
@@ -67,7 +76,9 @@ class Job:
     def lift_limit(self) -> None:
         self.limit = OutputLimit(self.limit.max_tokens, lifted=True)
 
-    def body_for(self, replica: Replica, exchange: Exchange) -> list[Piece]:
+    def body_for(
+        self, replica: Replica, exchange: Exchange, changes: Json | None = None
+    ) -> list[Piece]:
         request_id = exchange.id
         if self.demand.api is Api.RESPONSES and exchange.config.keeps_responses:
             request_id += replica.tag  # so that any proxy can tell where the response is stored
@@ -79,6 +90,7 @@ class Job:
             request_id=request_id,
             cache_salt=self.cache_salt,
             vllm_adds_prefix=_is_rust(replica),
+            changes=changes,
         )
 
     def headers_for(self, replica: Replica, exchange: Exchange) -> dict[str, str]:
@@ -99,9 +111,17 @@ class Job:
             cache_salt=self.cache_salt,
         )
 
-    def drop_body(self, exchange: Exchange) -> None:
-        """An answer can stream for minutes, and by then only the token ids are needed."""
-        self.demand.body.clear()
+    def drop_body(self, exchange: Exchange, *, keeps_options: bool) -> None:
+        """An answer can stream for minutes, and by then only the token ids are needed.
+
+        One that may be continued `keeps_options`: all its fields but the prompt.
+        """
+        if keeps_options:
+            self.demand.num_bytes = self.demand.body.keep_without(
+                str(self.demand.api.wire.prompt_field)
+            )
+        else:
+            self.demand.body.clear()
         exchange.hold(self.num_bytes)
 
     def verify(self, usage: Usage | None, metrics: Metrics) -> None:

@@ -18,9 +18,11 @@ from kvgate.api import (
     usage_of_reply,
     with_limited_cached,
 )
+from kvgate.api.joint import Opening
 from kvgate.gateway import keep_alive
 from kvgate.gateway.exchange import Awaiting, Exchange
-from kvgate.gateway.failures import Bounce, Busy, Crash, LimitTooHigh
+from kvgate.gateway.failures import Bounce, Busy, Cause, Crash, Leave, LimitTooHigh
+from kvgate.gateway.follower import Follower
 from kvgate.gateway.identity import key_for
 from kvgate.gateway.incoming import is_plain
 from kvgate.gateway.pump import Pump, write_to_client
@@ -54,6 +56,9 @@ class Relay:
         self.streams = exchange.record.stream
         self.may_lift_limit = False
         self.on_open: Callable[[], None] | None = None  # from then on there is no other try
+        self.follower: Follower | None = None
+        self.may_leave: Callable[[], bool] | None = None  # whether another replica could take it
+        self._is_flowing = False
         self._exchange = exchange
         self._replies = replies
         self._replica = replica
@@ -78,6 +83,8 @@ class Relay:
             upstream = await pool.send(method, exchange.path, body, headers, key)
             body.clear()
             has_events = upstream.headers.get("content-type", "").startswith(EVENT_STREAM)
+            if self.follower and self.follower.is_continuing and upstream.status != 200:
+                raise await self._not_continued(upstream.status)
             if reader and has_events and upstream.status == 200:
                 return await self._stream(upstream, reader)
             max_cached_tokens = reader.max_cached_tokens if reader else None
@@ -100,6 +107,19 @@ class Relay:
     def abandon(self) -> None:
         if not self._exchange.record.shadow:
             self._exchange.interrupt(self._failure(Outcome.UPSTREAM_TIMEOUT, "vLLM has stalled."))
+
+    def leave(self) -> None:
+        if self.may_leave is None or not self.may_leave():
+            return
+        if self._is_flowing and self.follower is not None:
+            self.follower.wish_to_stop(Cause.DRAIN)
+        elif self._may_try_again:
+            self._exchange.interrupt(Leave(Cause.DRAIN))
+
+    @property
+    def _may_try_again(self) -> bool:
+        can_go_on = self.follower is not None and self.follower.answer.can_go_on
+        return not self._exchange.has_begun or (can_go_on and not self._exchange.record.outcome)
 
     async def _plain(
         self, upstream: Connection, max_cached_tokens: int | None, has_events: bool
@@ -218,43 +238,105 @@ class Relay:
         outcome = Outcome.UPSTREAM_ERROR if is_sound else Outcome.UPSTREAM_UNAVAILABLE
         return Bounce(outcome, "vLLM aborted the request before its first token. Retry shortly.")
 
+    async def _not_continued(self, status: int) -> Bounce:
+        if status == 503:
+            return Busy()
+        await self._replica.examine(self._engine)
+        return Bounce(Outcome.UPSTREAM_ERROR, "vLLM failed, and the answer could not be continued.")
+
     async def _stream(self, upstream: Connection, reader: StreamReader) -> web.StreamResponse:
-        exchange, output = self._exchange, reader.output
+        exchange, output, follower = self._exchange, reader.output, self.follower
         content_type = upstream.headers["content-type"]
         headers = self._replies.headers(exchange, Outcome.OK, content_type) | STREAM_HEADERS
         if exchange.record.shadow and exchange.stream is None:
             await exchange.open(web.StreamResponse(headers=headers))
-        data = await self._opening(upstream, reader)
-        if reader.gave_up and not output.num_events:
-            raise await self._not_begun()
-        if (error := reader.error) and not output.num_events:
-            outcome = await self._judge(error.status, error.message, may_have_run=True)
-            self._answered = True
-            if not exchange.record.shadow:
-                raise Refusal(outcome, error.message, status=error.status)
-        # A write to a socket costs as much as counting a short chat, so few are made.
-        response = (_OpenedStream if data else web.StreamResponse)(headers=headers)
-        broken, exchange.output = None, output
+        unsent = follower.unsent if follower else []
+        if follower is not None and follower.is_continuing:
+            unsent.append(reader.feed(await self._joint(upstream, follower)))
+        else:
+            await self._opening(upstream, reader, unsent)
+            await self._check_opening(reader)
+        data = b"".join(unsent)
+        unsent.clear()
+        response, broken, exchange.output = None, None, output
+        pump, self._is_flowing = Pump(exchange, self._engine, upstream, reader, follower), True
         try:
-            response = await self._begin(response)
-            await Pump(exchange, self._engine, upstream, reader).run(response, data)
+            if follower is None or exchange.record.stream:
+                # A write to a socket costs as much as counting a short chat, so few are made.
+                opened = (_OpenedStream if data else web.StreamResponse)(headers=headers)
+                response = await self._begin(opened)
+            await pump.run(response, data)
         except Broken as cause:
             broken = cause  # of no matter if the last event has come
         finally:
             # Also when the client leaves, which it may do the moment it has the last event.
             self._answered |= output.has_begun
-            if reader.error or reader.gave_up:
-                exchange.end(Outcome.UPSTREAM_ERROR)
-            elif reader.done:
-                exchange.end(Outcome.OK)
-                exchange.usage = reader.usage
+            self._note_end(reader)
+        if follower is not None and follower.answer.has_failed:
+            pump.ending = await self._failed_midway(follower)
         if not (reader.done or reader.error):
             raise self._broken(broken, maybe_stale=False)
+        if follower is not None:
+            follower.finish()
+            if response is None:
+                return self._gathered(follower, pump.ending)
+        assert response is not None
         return response
 
-    async def _opening(self, upstream: Connection, reader: StreamReader) -> bytes:
+    def _note_end(self, reader: StreamReader) -> None:
+        if reader.error or reader.gave_up:
+            self._exchange.end(Outcome.UPSTREAM_ERROR)
+        elif reader.done:
+            self._exchange.end(Outcome.OK)
+            self._exchange.usage = reader.usage
+
+    async def _check_opening(self, reader: StreamReader) -> None:
+        if reader.gave_up and not reader.output.num_events:
+            raise await self._not_begun()
+        if (error := reader.error) and not reader.output.num_events:
+            outcome = await self._judge(error.status, error.message, may_have_run=True)
+            self._answered = True
+            if not self._exchange.record.shadow:
+                raise Refusal(outcome, error.message, status=error.status)
+
+    async def _joint(self, upstream: Connection, follower: Follower) -> bytes:
+        """A continuation's first bytes, once they are known to fit."""
+        opening, chunks = Opening(), []
+        while not opening.is_whole:
+            chunks.append(await upstream.read())
+            if not chunks[-1]:
+                raise self._broken(None, maybe_stale=False)
+            self._engine.progress_at = self._exchange.since = monotonic()
+            opening.feed(chunks[-1])
+        if opening.has_failed:
+            raise await self._not_continued(500)
+        await follower.check_joint(opening)
+        return b"".join(chunks)
+
+    async def _failed_midway(self, follower: Follower) -> bytes:
+        """It goes on elsewhere if the fault is the replica's. Else vLLM's own ending stands."""
+        is_sound = await self._replica.examine(self._engine)
+        if not is_sound and self._may_try_again:
+            raise self._broken(None, maybe_stale=False)
+        ending = follower.reader.pass_on(follower.answer.release())
+        self._note_end(follower.reader)
+        if self._exchange.record.stream:
+            self._exchange.last_bytes += ending
+        return ending
+
+    def _gathered(self, follower: Follower, ending: bytes) -> web.Response:
+        if error := follower.reader.error:
+            raise Refusal(Outcome.UPSTREAM_ERROR, error.message)
+        headers = self._replies.headers(
+            self._exchange, self._exchange.record.outcome or Outcome.OK, JSON
+        )
+        return web.Response(body=follower.plain_reply(ending), headers=headers)
+
+    async def _opening(
+        self, upstream: Connection, reader: StreamReader, events: list[bytes]
+    ) -> None:
         """Read up to the first token. vLLM's 200 comes before it knows that it can serve."""
-        events, output = list[bytes](), reader.output
+        output = reader.output
         with contextlib.suppress(TimeoutError):
             while not (output.num_events or reader.done or reader.error):
                 if output.has_begun:  # but a parser may hold its first tokens back
@@ -269,9 +351,10 @@ class Relay:
                     # vLLM's operator knows of something on the way that needs bytes this often.
                     await keep_alive.keep_alive(self._exchange, self._replies)
                     events[-1] = events[-1].partition(b"\n\n")[2]
-        return b"".join(events)
 
     async def _begin(self, response: web.StreamResponse) -> web.StreamResponse:
+        if self._exchange.has_begun and self._exchange.stream is not None:
+            return self._exchange.stream  # a continuation
         if self.on_open is not None:
             self.on_open()
         self._exchange.has_begun = True
@@ -289,4 +372,4 @@ class Relay:
         return failure
 
     def _failure(self, outcome: Outcome, message: str) -> Refusal:
-        return (Refusal if self._exchange.has_begun else Bounce)(outcome, message)
+        return (Bounce if self._may_try_again else Refusal)(outcome, message)

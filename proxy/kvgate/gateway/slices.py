@@ -22,6 +22,9 @@ class _SliceCall:
     def abandon(self) -> None:
         """A slice has a timeout of its own, which is shorter than the test for a hang."""
 
+    def leave(self) -> None:
+        """A slice is short, and its request's next step goes elsewhere."""
+
 
 async def send_slice(
     exchange: Exchange, replica: Replica, engine: Engine, body: bytes, headers: Mapping[str, str]

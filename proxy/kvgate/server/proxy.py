@@ -164,7 +164,8 @@ class Proxy:
         self._gateway.draining = True
         self._bookings.admission.drain()
         for exchange in exchanges:
-            if exchange.awaiting in (Awaiting.OURSELVES, Awaiting.BODY):
+            has_started = exchange.has_begun or exchange.output is not None  # and may be paused
+            if exchange.awaiting in (Awaiting.OURSELVES, Awaiting.BODY) and not has_started:
                 exchange.interrupt(shutting_down())
         await self._until_idle(self.settings.timeouts.drain_seconds, hurry)
         if exchanges:

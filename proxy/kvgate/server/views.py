@@ -7,6 +7,7 @@ from kvgate.admission import EngineStatus, ModelStatus, Reading
 from kvgate.admission.engine.interval import STALE_SECONDS
 from kvgate.fleet.booking import Bookings
 from kvgate.fleet.replicas import Fleet
+from kvgate.fleet.resuming import UNPROBED
 from kvgate.gateway.exchange import Exchange
 from kvgate.reporting import Reporters
 from kvgate.settings import Tenant
@@ -24,7 +25,7 @@ def model_views(
         base, counter = fleet.catalog.bases.get(model.name), fleet.counters.get(model.name)
         names = {n: t for n, t in fleet.catalog.targets.items() if t.model == model.name}
         num_engines = sum(engine.available for engine in model.engines)
-        num_replicas = sum(replica.up for replica in base.replicas) if base else 0
+        num_replicas = sum(replica.takes_requests for replica in base.replicas) if base else 0
         report = reporters.report(model.name, now)
         ratios = {p: n / num_engines for p, n in report.demand_engines.items() if num_engines}
         views.append(
@@ -59,6 +60,9 @@ def upstream_views(fleet: Fleet, models: list[ModelStatus], now: float) -> list[
                 for engine in replica.engines
                 if engine.pool in by_name
             ],
+            is_drained=replica.is_drained,
+            num_running=replica.num_calls,
+            resume_problem=each.problem if (each := fleet.resuming.get(replica)) else UNPROBED,
         )
         for replica, settings in fleet.replicas.items()
     ]

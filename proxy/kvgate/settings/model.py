@@ -96,6 +96,9 @@ class UpstreamSettings(Section):
     max_num_seqs: Count | None = None
     """Overrides the sequence cap that kvgate learns."""
 
+    drain: bool = False
+    """It takes nothing new, and its answers move to other replicas where they can."""
+
     tls: Tls | None = None
 
     @model_validator(mode="before")

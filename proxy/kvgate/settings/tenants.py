@@ -49,6 +49,7 @@ class Tenant:
     on_context_overflow: ContextOverflow = ContextOverflow.REJECT
     mode: Mode = Mode.ENFORCE
     cache_salt: bool | str | None = field(default=None, repr=False)  # None if it is the only one
+    resume: bool = True
     min_share: float = 0.0
     tokens_per_day: int | None = None
     tokens_per_month: int | None = None
@@ -152,6 +153,9 @@ class TenantDefaults(Section):
     """Once there are tenants, each has a prefix cache and media ids of its own. `false` shares them
     with the other tenants that say so. A secret replaces kvgate's own as the source of the salt."""
 
+    resume: bool = True
+    """Its answers may be paused for others, and moved between replicas."""
+
     member_defaults: MemberDefaults = MemberDefaults()
 
     @field_validator("cache_salt", mode="before")
@@ -215,6 +219,7 @@ class TenantSettings(TenantDefaults):
             on_context_overflow=self.on_context_overflow or on_context_overflow,
             mode=self.mode or mode,
             cache_salt=salt if isinstance(salt, bool) else salt.get_secret_value(),
+            resume=self.resume,
             min_share=self.min_share or 0.0,
             tokens_per_day=self.tokens_per_day,
             tokens_per_month=self.tokens_per_month,

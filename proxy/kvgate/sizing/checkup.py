@@ -48,6 +48,7 @@ class Checkup:
     # False for an encoder or Whisper, which computes each prompt whole and from its start. vLLM
     # does not start with a flag that asks for anything else.
     splits_prompts: bool = True
+    resume_problem: str | None = None  # why it cannot continue answers, if it generates any
     kv_cache_tokens: int | None = None  # from the settings
     max_num_seqs: int | None = None  # from the settings
 
@@ -66,7 +67,12 @@ class Checkup:
             advice = "kvgate would send this upstream nothing until that is put right."
             found.append(Finding(Code.CANNOT_SERVE, f"{self.problem}.", advice))
         if self.facts:
-            found += [*self._set_up(self.facts), *self._routes(), *self._counts()]
+            found += [
+                *self._set_up(self.facts),
+                *self._routes(),
+                *self._resuming(),
+                *self._counts(),
+            ]
             found += self._load(self.facts)
         return found
 
@@ -97,6 +103,11 @@ class Checkup:
                 "kvgate passes its 501 on to the caller, and charges no tokens. If callers need "
                 "these routes, start vLLM with VLLM_USE_RUST_FRONTEND=0.",
             )
+
+    def _resuming(self) -> Iterator[Finding]:
+        if self.resume_problem:
+            evidence = "Answers on this replica cannot be paused for others, or moved off it."
+            yield Finding(Code.CANNOT_RESUME, evidence, f"That is because {self.resume_problem}.")
 
     def _counts(self) -> Iterator[Finding]:
         if self.counting is None or self.counting.matches:

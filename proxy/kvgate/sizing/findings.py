@@ -36,6 +36,7 @@ class Code(StrEnum):
     NO_PROGRESS = "no_progress"
     MISSING_METRICS = "missing_metrics"
     MISSING_ROUTES = "missing_routes"
+    CANNOT_RESUME = "cannot_resume"
     UNCERTAIN_CAPACITY = "uncertain_capacity"
     COUNT_MISMATCH = "count_mismatch"
     REMOTE_COUNTING = "remote_counting"

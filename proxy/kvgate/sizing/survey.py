@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +10,7 @@ import aiohttp
 
 from kvgate.api import Api
 from kvgate.counting import open_counter
+from kvgate.fleet.resuming import NO_CHAT, UNPROBED, Resuming
 from kvgate.settings import ModelSettings, Settings, UpstreamSettings
 from kvgate.sizing.checkup import Checkup, Counting, Watch
 from kvgate.sizing.history import read_history
@@ -98,6 +100,7 @@ class _Surveyor:
                 checkup,
                 missing_routes=await _missing_routes(client, facts),
                 splits_prompts=await _splits_prompts(client, facts),
+                resume_problem=await _resume_problem(client, facts),
                 counting=await self._compare_counts(client, facts),
             )
         except UpstreamError as error:
@@ -151,6 +154,14 @@ class _Surveyor:
                 if counter.is_loading:
                     self._stuck[name] = counting
                 return counting
+
+
+async def _resume_problem(client: _Client, facts: Facts) -> str | None:
+    """A model with no chat has no answers to pause."""
+    resuming = Resuming(client, client.url, facts.model)
+    with suppress(UpstreamError):
+        await resuming.probe(None)
+    return None if resuming.problem in (UNPROBED, NO_CHAT) else resuming.problem
 
 
 async def _missing_routes(client: _Client, facts: Facts) -> tuple[str, ...]:

@@ -101,10 +101,12 @@ def _pace(status: Status) -> list[Metric]:
 def _upstreams(status: Status) -> list[Metric]:
     up = _gauge("upstream_up", "Whether the replica takes requests.", "upstream")
     age = _gauge("upstream_scrape_age_seconds", "Age of the last good scrape.", "upstream")
+    resumes = _gauge("upstream_resumes", "Whether it can continue answers.", "upstream")
     for upstream in status.upstreams:
-        up.add_metric([upstream.name], upstream.state == "up")
+        up.add_metric([upstream.name], upstream.state == "up" and not upstream.is_drained)
+        resumes.add_metric([upstream.name], upstream.resume_problem is None)
         age.add_metric([upstream.name], upstream.scrape_age_seconds)
-    return [up, age]
+    return [up, age, resumes]
 
 
 def _process(status: Status) -> Iterator[Metric]:
@@ -122,9 +124,11 @@ def _process(status: Status) -> Iterator[Metric]:
     yield GaugeMetricFamily(
         "kvgate_request_memory_bytes", "What requests hold of the budget.", status.memory_bytes
     )
-    draining = _gauge("upstream_draining_requests", "Running on a removed replica.", "upstream")
-    for name in {each.name for each in status.draining}:
-        draining.add_metric([name], sum(e.num_running for e in status.draining if e.name == name))
+    draining = _gauge("upstream_draining_requests", "On a drained or removed replica.", "upstream")
+    leaving = [(each.name, each.num_running) for each in status.draining]
+    leaving += [(each.name, each.num_running) for each in status.upstreams if each.is_drained]
+    for name in dict(leaving):
+        draining.add_metric([name], sum(count for each, count in leaving if each == name))
     yield draining
     if status.keeps_usage:
         text = "Whether the last batch of usage was saved."

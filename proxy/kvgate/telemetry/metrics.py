@@ -70,6 +70,9 @@ class Metrics:
             series.token_gap.observe(record.token_gap_ms / 1000)
         if record.outcome is Outcome.OK and record.output_tokens + record.prompt_tokens:
             series.duration.observe(record.duration_ms / 1000)
+        if record.pauses or record.moves:
+            series.interruptions.update(pause=record.pauses, move=record.moves)
+            series.recomputed_tokens += record.recomputed_tokens
         if record.shadow:
             decision = record.would_refuse or ("wait" if record.would_wait_for else "start")
             series.decisions[decision] += 1

@@ -32,6 +32,10 @@ class Record:
     engine: int | None = None
     attempts: int = 0
     slices: int = 0
+    pauses: int = 0  # to make room
+    moves: int = 0  # off a replica that has failed or is drained
+    recomputed_tokens: int = 0  # for those, and not charged
+    paused_ms: float = 0.0  # waiting to go on
     counted_tokens: int | None = None
     lowered_max_tokens: int | None = None
     prompt_tokens: int = 0

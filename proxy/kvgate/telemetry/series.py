@@ -52,6 +52,8 @@ class Series:
         self.tokens: Counter[str] = Counter()
         self.decisions: Counter[str] = Counter()
         self.harms: Counter[str] = Counter()
+        self.interruptions: Counter[str] = Counter()
+        self.recomputed_tokens = 0
         self.queue_wait = Histogram(_WAIT_BUCKETS)
         self.first_token = Histogram(_WAIT_BUCKETS)
         self.token_gap = Histogram(_GAP_BUCKETS)
@@ -64,6 +66,12 @@ _COUNTERS: list[tuple[str, str, str, Callable[[Series], Counter[str]]]] = [
     ("requests", "Requests that ended.", "outcome", lambda s: s.outcomes),
     ("requests_harmed", "Requests that suffered, unrefused.", "harm", lambda s: s.harms),
     ("tokens", "Tokens served.", "kind", lambda s: s.tokens),
+    (
+        "answers_resumed",
+        "Times that an answer stopped and went on.",
+        "after",
+        lambda s: s.interruptions,
+    ),
     ("shadow_decisions", "What enforcing would have done.", "decision", lambda s: s.decisions),
 ]
 _HISTOGRAMS: list[tuple[str, str, Callable[[Series], Histogram]]] = [
@@ -90,6 +98,11 @@ def series_text(all_series: list[Series]) -> Iterator[str]:
                 f'kvgate_{name}_total{{{label}="{value}",{series.labels}}} {count}.0\n'
                 for value, count in tally_of(series).items()
             )
+    yield header("recomputed_tokens_total", "Computed again to continue answers.", "counter")
+    for series in all_series:
+        if series.interruptions:
+            count = series.recomputed_tokens
+            yield f"kvgate_recomputed_tokens_total{{{series.labels}}} {count}.0\n"
     for name, text, histogram_of in _HISTOGRAMS:
         yield header(name, text, "histogram")
         for series in all_series:
@@ -101,13 +114,16 @@ def queues_text(tenants: Iterable[str], status: Status) -> Iterator[str]:
     tenants = list(tenants)
     for_quota = {(each.model, each.tenant): each.num_waiting for each in status.quota_waits}
     waiting, running = Counter(for_quota), Counter[tuple[str, str]]()
+    paused = Counter[tuple[str, str]]()
     for model in status.models:
         for each in model.admission.tenants:
-            waiting[model.name, each.name] += each.num_waiting
+            waiting[model.name, each.name] += each.num_waiting - each.num_paused
+            paused[model.name, each.name] = each.num_paused
             running[model.name, each.name] = each.num_running
     for name, text, counts, zeros in (
         ("requests_waiting", "Requests that wait for room or for quota.", waiting, tenants),
         ("requests_waiting_for_quota", "Of those, the ones that wait for quota.", for_quota, []),
+        ("requests_paused", "Answers that wait to go on.", paused, []),
         ("requests_running", "Requests inside vLLM.", running, tenants),
     ):
         yield header(name, text, "gauge")

@@ -36,6 +36,7 @@ _ATTRIBUTES = {
         for field in ("request_id", "tenant", "member", "upstream", "cached_tokens")
     },
     **{field: f"kvgate.{field}" for field in ("attempts", "predicted_wait_ms", "shadow")},
+    **{field: f"kvgate.{field}" for field in ("pauses", "moves", "recomputed_tokens", "paused_ms")},
 }
 
 

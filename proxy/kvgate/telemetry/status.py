@@ -30,6 +30,9 @@ class UpstreamView:
     capacity_source: str | None
     scrape_age_seconds: float
     engines: list[EngineView]
+    is_drained: bool = False  # by its settings. It is empty once nothing runs
+    num_running: int = 0
+    resume_problem: str | None = None  # why it cannot continue answers
 
 
 @dataclass(frozen=True)

@@ -174,10 +174,11 @@ class VllmClient:
                 raise kind(f"a one-token request was answered with {status}")
         return False
 
-    async def default_max_tokens(self, model: str) -> int | None:
-        """The output limit of a request that names none. vLLM tells it only in this refusal."""
+    async def default_max_tokens(self, model: str, asked: int | None = None) -> int | None:
+        """The output limit of a request that asks for this one. Only this refusal tells it."""
         messages = [{"role": "user", "content": "Hello"}]
         body = {"model": model, "messages": messages, "min_tokens": _MORE_THAN_ANY_WINDOW}
+        body |= {"max_tokens": asked} if asked else {}
         _, reply = await self._call("/v1/chat/completions", key=self.api_key, body=body)
         return int(found[1]) if (found := _TOLD_LIMIT.search(reply)) else None
 
@@ -189,12 +190,25 @@ class VllmClient:
         )
         return status == 200
 
+    async def post(
+        self,
+        path: str,
+        body: object,
+        *,
+        key: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        seconds: float | None = None,
+    ) -> tuple[int, bytes]:
+        """The status and the body of its reply. Without a `key`, ours is sent."""
+        key = key or self.api_key
+        return await self._call(path, key=key, body=body, headers=headers, seconds=seconds)
+
     async def _call(
         self,
         path: str,
         *,
         key: str | None,
-        body: dict[str, Any] | None = None,
+        body: object = None,
         headers: Mapping[str, str] | None = None,
         seconds: float | None = None,
     ) -> tuple[int, bytes]:

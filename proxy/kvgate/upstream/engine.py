@@ -13,6 +13,9 @@ class Call(Protocol):
     def abandon(self) -> None:
         """Its engine hangs: stop waiting for it."""
 
+    def leave(self) -> None:
+        """Its replica is being drained: go elsewhere, if that loses nothing."""
+
 
 class Engine:
     def __init__(self, rank: int, pool: str) -> None:

@@ -64,6 +64,7 @@ class Replica:
         self.state = State.DOWN
         self.problem: str | None = None  # why it is not up
         self.lacks_key = False
+        self.is_drained = False  # by its settings
         self.facts: Facts | None = None  # the last known, also while it is away
         self.engines = [Engine(0, f"{name}/0")]
         self.scraped_at = monotonic()
@@ -80,6 +81,10 @@ class Replica:
     @property
     def up(self) -> bool:
         return self.state is State.UP
+
+    @property
+    def takes_requests(self) -> bool:
+        return self.up and not self.is_drained
 
     @property
     def arriving(self) -> bool:

@@ -82,6 +82,11 @@ class Ledger:
         tails = self._private_room - self.footprint.per_token * self._private_tokens
         return Peak(peak.running, peak.with_seats + max(kept.values(), default=0) * tails)
 
+    def freed_room(self, run: Run) -> float:
+        """If one of its sequences ended now. With several, the prompt stays for the last."""
+        own = sum(map(self.tree.exclusive_tokens, run.leaves)) if run.ticket.request.n == 1 else 0
+        return run.private_room + self.footprint.per_token * own
+
     def seated_tenants(self) -> Collection[str]:
         """Those whose running requests are likely to leave seats."""
         return self._seated_tenants
@@ -117,7 +122,8 @@ class Ledger:
         generated_tokens = min(generated_tokens, request.max_tokens)
         if generated_tokens != run.generated_tokens:
             if not request.forced_output:
-                lengths.advanced(run.generated_tokens, generated_tokens)
+                earlier = request.num_earlier_tokens
+                lengths.advanced(earlier + run.generated_tokens, earlier + generated_tokens)
                 self._stale_lengths[lengths] = None
             run.generated_tokens = generated_tokens
             self._resize(run)
@@ -176,12 +182,12 @@ class Ledger:
         if not (runs := list(self._undrawn)):
             return
         self._undrawn.clear()
-        shapes = []
-        for run in runs:
-            request, freed = run.ticket.request, run.private_room
-            if request.n == 1:  # else the prompt stays until the last choice ends
-                freed += self.footprint.per_token * sum(map(self.tree.exclusive_tokens, run.leaves))
-            shapes.append(self._shape(request, run.generated_tokens, freed, run.own_prompt_tokens))
+        shapes = [
+            self._shape(
+                r.ticket.request, r.generated_tokens, self.freed_room(r), r.own_prompt_tokens
+            )
+            for r in runs
+        ]
         curves = draw_curves([run.ticket.profile.lengths for run in runs], shapes, self.footprint)
         for run, curve in zip(runs, curves, strict=True):
             run.curve = curve
@@ -190,7 +196,8 @@ class Ledger:
     def _shape(self, request: Request, generated: float, freed: float, own_prompt: float) -> Shape:
         limit, forced, count = request.max_tokens, request.forced_output, request.num_sequences
         to_block_end = self._to_block_end(request) - generated
-        return Shape(generated, limit, forced, count, freed, own_prompt + generated, to_block_end)
+        own, earlier = own_prompt + generated, request.num_earlier_tokens
+        return Shape(earlier + generated, earlier + limit, forced, count, freed, own, to_block_end)
 
     def _shares(self, request: Request) -> bool:
         return self._prefix_caching and request.reads_cache

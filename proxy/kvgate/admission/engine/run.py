@@ -1,5 +1,6 @@
 """A request while it runs."""
 
+import math
 from dataclasses import dataclass
 
 from kvgate.admission.engine.forecast import Curve
@@ -27,3 +28,4 @@ class Run:
     is_sliced: bool = False  # its prompt is being fed, and the request itself has not been sent
     known_tokens: int = 0  # of its prompt: cached when it began, or by its slices since
     max_cached_tokens: int | None = None  # what was cached before, once a slice has computed more
+    asked_to_pause_at: float = math.inf

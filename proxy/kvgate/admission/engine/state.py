@@ -8,6 +8,7 @@ from kvgate.admission.engine.cache import Cache
 from kvgate.admission.engine.compute import Compute
 from kvgate.admission.engine.correction import Correction
 from kvgate.admission.engine.interval import Interval
+from kvgate.admission.engine.pausable import Pausable
 from kvgate.admission.engine.prefix_tree import Match
 from kvgate.admission.engine.run import Run
 from kvgate.admission.engine.seats import Seats
@@ -39,6 +40,7 @@ class EngineState:
         self.available = True
         self.share = 1.0
         self.seats = Seats()
+        self.pausable = Pausable()
         self.compute = Compute(spec)
         self.prefill = self.compute.prefill
         self.cache = Cache(spec, self.prefill)
@@ -81,7 +83,7 @@ class EngineState:
             return Limit.SEQUENCES, math.inf
         if not ledger.runs and not correction.foreign_room(now):
             return Limit.NOTHING, now
-        if ledger.runs and not self._has_slots(ticket, kept):
+        if ledger.runs and self.missing_slots(ticket, kept) > 0:
             return Limit.SEQUENCES, math.inf
         has_newcomer = self.prefill.num_pending_sequences > self.compute.num_deferred
         if correction.foreign_waiting(now) and has_newcomer:
@@ -90,7 +92,21 @@ class EngineState:
         held = self.compute.limit(ticket, match.cached_tokens, rank, now, half_full=half_full)
         if held[0] is not Limit.NOTHING:
             return held
-        return self._cache_limit(ticket, match, kept, now), math.inf
+        return self._cache_limit(ticket, match, kept, now)[0], math.inf
+
+    def missing_room(self, ticket: Ticket, match: Match, kept: KeptRoom, now: float) -> float:
+        return self._cache_limit(ticket, match, kept, now)[1]
+
+    def missing_slots(self, ticket: Ticket, kept: KeptRoom) -> float:
+        cap = self.spec.max_num_seqs or self._cap.max_num_seqs
+        if cap is None:
+            return 0
+        if kept.keeps_slots:
+            cap -= math.ceil(cap * kept.interactive_share)
+        elif self.spec.max_num_seqs is None:
+            cap += self._cap.num_extra + self.compute.num_deferred
+        wanted = self.ledger.num_sequences + ticket.request.num_sequences
+        return wanted - math.ceil(cap * self.share)
 
     def catch_up(self, now: float) -> None:
         """Let time pass: answers grow and seats lapse with no event."""
@@ -106,7 +122,7 @@ class EngineState:
     def start(self, ticket: Ticket, now: float, *, is_backlogged: bool) -> Run:
         run = self.ledger.open(ticket, now)
         self.compute.start(run, self.ledger.footprint, now, is_backlogged=is_backlogged)
-        if not ticket.request.forced_output and ticket.request.max_tokens:
+        if ticket.request.max_tokens and not (ticket.request.forced_output or ticket.is_paused):
             ticket.profile.lengths.started()
         if ticket.seat and not ticket.request.is_estimate:
             self.cache.margin.expect(ticket.num_cached_tokens)
@@ -142,6 +158,7 @@ class EngineState:
         request = run.ticket.request
         generated_tokens = self.compute.generated_tokens(run, now)
         is_computed = self.compute.stop(run, usage, now)
+        self.pausable.forget(run)
         if usage is None:
             self.ledger.advance(run, generated_tokens)
             self.ledger.close(run, computed=is_computed)
@@ -207,39 +224,36 @@ class EngineState:
     def _is_half_full(self) -> bool:
         return self.fullness > 0.5 and self.capacity > 0
 
-    def _has_slots(self, ticket: Ticket, kept: KeptRoom) -> bool:
-        cap = self.spec.max_num_seqs or self._cap.max_num_seqs
-        if cap is None:
-            return True
-        if kept.keeps_slots:
-            cap -= math.ceil(cap * kept.interactive_share)
-        elif self.spec.max_num_seqs is None:
-            cap += self._cap.num_extra + self.compute.num_deferred
-        wanted = self.ledger.num_sequences + ticket.request.num_sequences
-        return wanted <= math.ceil(cap * self.share)
-
-    def _cache_limit(self, ticket: Ticket, match: Match, kept: KeptRoom, now: float) -> Limit:
+    def _cache_limit(
+        self, ticket: Ticket, match: Match, kept: KeptRoom, now: float
+    ) -> tuple[Limit, float]:
+        """With the room that is missing."""
         ledger, foreign = self.ledger, self.cache.correction.foreign_room(now)
         if not self.capacity:
-            return Limit.NOTHING
+            return Limit.NOTHING, 0.0
         if not ledger.runs:  # its own answer has nobody of ours to preempt
-            fits = ledger.new_room(ticket, match) <= self.capacity - foreign
-            return Limit.NOTHING if fits else Limit.KV_CACHE
+            missing = ledger.new_room(ticket, match) - self.capacity + foreign
+            return Limit.KV_CACHE if missing > 0 else Limit.NOTHING, missing
         room = min(self.capacity - foreign, self.capacity * self.share)
         room *= 1 - self.cache.margin.share - kept.interactive_share
         room -= self.cache.error_room(now)
         seats = kept.seated_room
         if ledger.worst_case_room(ticket, match) + seats <= room:
-            return Limit.NOTHING
-        peak = ledger.peak(ticket, match, kept.return_chances, self.capacity)
-        if peak.running > room:
-            return Limit.KV_CACHE
-        return Limit.NOTHING if peak.with_seats + seats <= room else Limit.CONVERSATIONS
+            return Limit.NOTHING, 0.0
+        running, with_seats = ledger.peak(ticket, match, kept.return_chances, self.capacity)
+        if with_seats + seats - room <= (lower := self.pausable.room_below(ticket.rank)) and lower:
+            # Lower classes will give way before the peak, so it need only fit as it starts.
+            running = with_seats = ledger.room + ledger.new_room(ticket, match)
+        missing = with_seats + seats - room
+        if running > room:
+            return Limit.KV_CACHE, missing
+        return Limit.CONVERSATIONS if missing > 0 else Limit.NOTHING, missing
 
     def _advance(self, now: float) -> None:
         for run in self.ledger.runs.values():
             self.ledger.advance(run, self.compute.generated_tokens(run, now))
         self.ledger.redraw()
+        self.pausable.recount(self.ledger, now)
         self.compute.pace.recount(self.ledger.runs.values())
         self._advanced_at = now
         self._changed(now)
@@ -254,7 +268,7 @@ class EngineState:
     def _learn_from(self, run: Run) -> None:
         request, profile = run.ticket.request, run.ticket.profile
         if not request.forced_output and run.generated_tokens < request.max_tokens:
-            profile.lengths.ended(run.generated_tokens)
+            profile.lengths.ended(request.num_earlier_tokens + run.generated_tokens)
 
     def _keep_seat(self, run: Run, idle_room: float, now: float) -> None:
         ticket, returns = run.ticket, run.ticket.profile.returns

@@ -35,7 +35,7 @@ class TenantQueue:
         self.estimate = WaitEstimate()
         self.at_own_limit = Stopwatch()
         self.num_prompt_tokens = 0
-        self.num_running = 0
+        self.num_running = self.num_paused = 0
         self.max_lead = 0.0  # how far a member may run ahead of its share
         self._tree = tree
         self._patience = Patience()
@@ -135,6 +135,7 @@ class TenantQueue:
         insort(self._by_prompt, ticket, key=_prompt_order)
         self._measure(self._tree.member_of(ticket))
         self.num_prompt_tokens += ticket.num_prompt_tokens
+        self.num_paused += ticket.is_paused
         ticket.queued_work = ticket.work
         self.estimate.entered(ticket.queued_work, now)
 
@@ -158,6 +159,7 @@ class TenantQueue:
         index = bisect_left(self._by_prompt, _prompt_order(ticket), key=_prompt_order)
         del self._by_prompt[index]
         self.num_prompt_tokens -= ticket.num_prompt_tokens
+        self.num_paused -= ticket.is_paused
         self.estimate.left(ticket.queued_work, now, served=how is Exit.STARTED)
         self._patience.left(len(self), how, is_late=self._is_late(ticket, now))
         if was_first:
@@ -185,7 +187,7 @@ class TenantQueue:
     def _is_late(self, ticket: Ticket, now: float) -> bool:
         policy = self.profile.policy
         is_late = now - ticket.arrived_at > STANDING_AIM * policy.standing_wait_seconds
-        return is_late and policy.patient
+        return is_late and policy.patient and not ticket.is_paused
 
     def _may_pass(self, ticket: Ticket) -> bool:
         """Whether its member is close enough to its share to go before the least served one."""

@@ -22,6 +22,7 @@ class Waiting:
         self.tickets: dict[Request, Ticket] = {}
         self.tree: FairTree[Ticket] = FairTree()
         self.holds = Holds()
+        self.num_paused_tokens = 0
         self._held: dict[TenantQueue, None] = {}  # by their tenants' own limits
         self._used_at: OrderedDict[str, float] = OrderedDict()  # least recent first
         self._by_deadline: Ranking[Ticket] = Ranking()
@@ -75,8 +76,13 @@ class Waiting:
         queue.add(ticket, now, front=front)
         self.tickets[ticket.request] = ticket
         self.holds.entered(ticket.request, queue.at_own_limit, now)
-        self._by_deadline.put(ticket, ticket.deadline)
+        self.num_paused_tokens += ticket.is_paused * ticket.num_prompt_tokens
+        self.set_deadline(ticket, ticket.deadline)
         self._measure(queue)
+
+    def set_deadline(self, ticket: Ticket, deadline: float) -> None:
+        ticket.deadline = deadline
+        self._by_deadline.put(ticket, deadline)
 
     def start(self, ticket: Ticket, now: float, max_lead: float) -> list[Ticket]:
         """Charges for a request, which need not have waited. Gives its neighbours by prompt."""
@@ -84,13 +90,13 @@ class Waiting:
         was_first = has_waited and ticket is queue.first  # the charge may change whose turn it is
         queue.num_running, queue.max_lead = queue.num_running + 1, max_lead
         forecast = OUTPUT_TOKEN_COST * ticket.num_output_tokens
-        ticket.turn = self.tree.begin(ticket.place, ticket.num_uncached_tokens, forecast, max_lead)
+        ticket.turn = self.tree.begin(ticket.place, _prompt_cost(ticket), forecast, max_lead)
         return self._remove(ticket, now, Exit.STARTED, was_first=was_first) if has_waited else []
 
     def stop(self, ticket: Ticket, num_output_tokens: int, *, refund_prompt: bool) -> None:
         assert ticket.turn is not None
         self.queues[ticket.request.tenant].num_running -= 1
-        refund = ticket.num_uncached_tokens * refund_prompt
+        refund = _prompt_cost(ticket) * refund_prompt
         self.tree.end(ticket.turn, OUTPUT_TOKEN_COST * num_output_tokens - refund)
 
     def drop(self, ticket: Ticket, now: float, how: Exit) -> list[Ticket]:
@@ -116,7 +122,11 @@ class Waiting:
 
     def overflow(self, limits: QueueLimits, now: float) -> Ticket | None:
         """The request to shed, if the whole is over its bound."""
-        return self._by_length.first.to_shed(now) if len(self) > limits.max_requests else None
+        if len(self) <= limits.max_requests:
+            return None
+        return next(
+            (t for queue in self._by_length if not (t := queue.to_shed(now)).is_paused), None
+        )
 
     def would_shed(
         self, limits: QueueLimits, queue: TenantQueue, member: str, weight: float, now: float
@@ -131,6 +141,7 @@ class Waiting:
         queue = self.queues[ticket.request.tenant]
         self.holds.left(ticket.request, queue.at_own_limit, now)
         del self.tickets[ticket.request]
+        self.num_paused_tokens -= ticket.is_paused * ticket.num_prompt_tokens
         self._by_deadline.discard(ticket)
         self.release(ticket.request.tenant, now)  # its next request may be smaller
         neighbours = queue.remove(ticket, now, how, was_first=was_first)
@@ -146,6 +157,11 @@ class Waiting:
             self._by_length.put(queue, _score(queue, len(queue), len(self)))
         else:
             self._by_length.discard(queue)
+
+
+def _prompt_cost(ticket: Ticket) -> int:
+    """What is computed again after a pause is no service to its tenant."""
+    return 0 if ticket.is_paused else ticket.num_uncached_tokens
 
 
 def _score(queue: TenantQueue, length: int, total: int) -> int:
