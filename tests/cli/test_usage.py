@@ -72,7 +72,7 @@ def test_no_name_is_a_formula_in_csv(usage, name, cell):
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
-        (["--by", "team"], "--by takes any of tenant, member, model, day"),
+        (["--by", "team"], "--by takes any of tenant, member, key, model, day"),
         (["--json", "--csv"], "not both"),
         (["--since", "2026-03-10", "--until", "2026-03-09"], "--since is after --until"),
         (["--since", "03/09/2026"], "does not match"),

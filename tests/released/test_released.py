@@ -46,6 +46,8 @@ def assert_holds(opened, stored):
     elif isinstance(stored, list):
         for pair in zip(opened, stored, strict=True):
             assert_holds(*pair)
+    elif isinstance(opened, dict):  # a key, which may now have a name and an end
+        assert opened == {"key": SecretStr(stored), "name": None, "expires": None}
     elif isinstance(opened, SecretStr):
         assert opened.get_secret_value() == stored
     else:

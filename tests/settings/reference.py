@@ -1,5 +1,6 @@
 """Writes the tables in docs/settings.md from the models: `python -m tests.settings.reference`."""
 
+import inspect
 from pathlib import Path
 
 from pydantic import ByteSize
@@ -14,7 +15,9 @@ HEADINGS = {
     "models": "models.NAME",
     "tenants": "tenants.NAME",
     "members": "members.NAME",
+    "api_keys": "api_keys[]",
 }
+LISTED_UNDER_A_TENANT = (("tenant_defaults", "member_defaults"), ("tenants", "members", "api_keys"))
 
 
 def default(name, field):
@@ -40,13 +43,17 @@ def reference():
     every = dict(sections(Settings))
     parts = []
     for path, section in every.items():
-        fields = {k: v for k, v in section.model_fields.items() if (*path, k) not in every}
-        if path == ("tenant_defaults", "member_defaults"):  # it is listed under a tenant
+        fields = {
+            k: v
+            for k, v in section.model_fields.items()
+            if (*path, k) not in every or k == "api_keys"
+        }
+        if path in LISTED_UNDER_A_TENANT:
             continue
         heading = ".".join(HEADINGS.get(key, key) for key in path)
         parts.append(f"### `{heading}`\n" if path else "### Top level\n")
         if path and section.__doc__:
-            parts.append(f"{section.__doc__}\n")
+            parts.append(f"{inspect.cleandoc(section.__doc__)}\n")
         if path == ("tenant_defaults",):
             parts.append("It also takes [`member_defaults`](#tenantsnamemember_defaults).\n")
         if section.__base__ in every.values():

@@ -33,7 +33,7 @@ def test_variables_reach_into_a_tenant_whatever_its_letter_case(load, monkeypatc
     ((name, tenant),) = settings.tenants.items()
     assert (name, tenant.weight, tenant.tokens_per_minute) == ("Support", 2, 1000)
     assert tenant.models == {"a", "b"}
-    assert tenant.api_keys[0].get_secret_value() == key_digest("0123")
+    assert tenant.api_keys[0].key.get_secret_value() == key_digest("0123")
     assert settings.store.url.get_secret_value() == "redis://:p%23@h:1/2"
 
 

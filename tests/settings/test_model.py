@@ -67,7 +67,9 @@ def test_keys_come_in_four_forms(load, tmp_path, monkeypatch):
     (tmp_path / "key").write_text("sk-4\r\n", encoding="utf-16")
     keys = f"[sk-1, 'SHA256:{key_digest('sk-2').upper()}', 'env:SOME_KEY', 'file:key']"
     digests = load(tenant_file(f"api_keys: {keys}")).tenants["a"].api_keys
-    assert [d.get_secret_value() for d in digests] == [key_digest(f"sk-{i}") for i in range(1, 5)]
+    assert [d.key.get_secret_value() for d in digests] == [
+        key_digest(f"sk-{i}") for i in (1, 2, 3, 4)
+    ]
 
 
 def test_paths_start_from_the_files_folder(load, tmp_path):

@@ -52,7 +52,7 @@ def test_other_spellings_mean_the_same(load, content):
 @pytest.mark.parametrize("word", ["no", "on", "0123", "1e3", "12:30", "2025-01-01", "0x1F", "1_0"])
 def test_names_and_keys_stay_as_written(load, word):
     settings = load(f"tenants:\n  {word}:\n    api_keys:\n      - {word}\n")
-    assert [key.get_secret_value() for key in settings.tenants[word].api_keys] == [key_digest(word)]
+    assert [e.key.get_secret_value() for e in settings.tenants[word].api_keys] == [key_digest(word)]
 
 
 def test_anchors_and_merges_work(load):

@@ -51,7 +51,7 @@ def test_a_relative_state_dir_starts_at_the_file(load, tmp_path):
             "tenants: {a: {api_keys: k, members: {m: {api_keys: k}}}}",
             "is also a key of the tenant a",
         ),
-        ("tenants: {a: {members: {m: {weight: 2}}}}", "tenants.a.members.m.api_keys"),
+        ("tenants: {a: {members: {m: {api_keys: []}}}}", "tenants.a.members.m.api_keys"),
         ("tenants: {a: {members: {m: {api_keys: k, wieght: 2}}}}", "weight"),
     ],
 )

@@ -219,7 +219,8 @@ async def test_what_was_saved_is_known_to_a_proxy_that_starts_later(start):
     assert (await start()).left == [300]
 
 
-async def test_closing_saves_more_rows_than_fit_one_batch(new_keeper, clock):
+async def test_closing_saves_more_rows_than_fit_one_batch(new_keeper, clock, monkeypatch):
+    monkeypatch.setattr(meter_module, "MAX_NAMES", 1000)
     meter = meter_for(new_keeper(), clock)
     await meter.start()
     for number in range(1200):
@@ -381,8 +382,8 @@ async def test_usage_in_format_1_opens_whole(new_keeper, start, clock, tmp_path,
         with contextlib.closing(sqlite3.connect(tmp_path / FILE_NAME)) as database:
             database.executescript((SAMPLES / "usage_v1.sql").read_text())
     assert {row: counts async for row, counts in reader(keeper)} == {
-        (str(day), "team", "", "m"): (2, 300, 100, 20, 0),
-        (str(day), "team", "ci", "m"): (1, 50, 0, 5, 0),
+        (str(day), "team", "", "m", ""): (2, 300, 100, 20, 0),
+        (str(day), "team", "ci", "m", ""): (1, 50, 0, 5, 0),
     }
     clock.go_to(day)
     members = {"ci": Member("team", "ci", tokens_per_month=100)}

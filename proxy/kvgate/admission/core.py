@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from kvgate.admission import refusals
 from kvgate.admission.engine.group import Engines
 from kvgate.admission.engine.state import EngineState
+from kvgate.admission.lanes import both_lanes
 from kvgate.admission.messages import (
     Decision,
     ModelStatus,
@@ -201,7 +202,8 @@ class Admission:
     def _release(self, tenant: str, now: float) -> None:
         """`max_concurrent` counts over all models, so an end on one frees the others' queues."""
         for scheduler in self._schedulers.values():
-            scheduler.waiting.release(tenant, now)
+            for lane in both_lanes(tenant):
+                scheduler.waiting.release(lane, now)
 
     def _scheduler(self, model: str) -> Scheduler:
         if model not in self._schedulers:

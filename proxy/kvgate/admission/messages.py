@@ -114,7 +114,7 @@ class Limit(StrEnum):
 class Request:
     """One client request. It has one sequence for each prompt and each of its `n` choices."""
 
-    tenant: str
+    tenant: str  # or its flex lane: see `lanes`
     model: str  # the queue: a base model, also for its adapters and aliases
     prompts: Sequence[bytes]  # token ids, packed as by array("I")
     max_tokens: int  # per sequence, after the window check; 0 for embeddings

@@ -8,6 +8,7 @@ from kvgate.admission import pausing, refusals
 from kvgate.admission.engine.group import Engines
 from kvgate.admission.engine.run import Run
 from kvgate.admission.engine.state import PROGRESS_SECONDS, EngineState
+from kvgate.admission.lanes import tenant_of
 from kvgate.admission.messages import (
     Decision,
     Limit,
@@ -186,8 +187,13 @@ class Scheduler:
     def status(self, now: float) -> ModelStatus:
         queues = self.waiting.backlogged
         waits = [(queue.rank, queue.estimate.wait_seconds(now)) for queue in queues]
-        names = [queue.profile.policy.name for queue in queues] + [r.tenant for r in self.running]
-        active = {name: self.waiting.queues[name] for name in names}
+        num_running = Counter(tenant_of(request.tenant) for request in self.running)
+        num_waiting: Counter[str] = Counter()
+        num_paused: Counter[str] = Counter()
+        for queue in queues:
+            num_waiting[name := tenant_of(queue.profile.policy.name)] += len(queue)
+            num_paused[name] += queue.num_paused
+        names = num_waiting | num_running
         return ModelStatus(
             name=self.name,
             limit=self._limit if self.waiting else Limit.NOTHING,
@@ -197,9 +203,7 @@ class Scheduler:
                 for priority in Priority
             },
             engines=[engine.status(now) for engine in self.engines.by_name.values()],
-            tenants=[
-                TenantStatus(n, len(q), q.num_running, q.num_paused) for n, q in active.items()
-            ],
+            tenants=[TenantStatus(n, num_waiting[n], num_running[n], num_paused[n]) for n in names],
         )
 
     def _room(self, num_tokens: int, request: Request) -> float:

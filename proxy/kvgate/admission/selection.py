@@ -20,6 +20,7 @@ from kvgate.admission.engine.prefix_tree import Match
 from kvgate.admission.engine.speeds import fast_enough
 from kvgate.admission.engine.state import EngineState, KeptRoom
 from kvgate.admission.fair_tree import Share
+from kvgate.admission.lanes import both_lanes
 from kvgate.admission.messages import Limit, Request
 from kvgate.admission.queue.interactive_room import MIN_SHARE
 from kvgate.admission.queue.tenant_queue import TenantQueue
@@ -177,14 +178,17 @@ class Selection:
 
     def within_tenant_limits(self, ticket: Ticket) -> bool:
         request, policy = ticket.request, ticket.profile.policy
-        running = self.running_sequences[request.tenant]
+        if policy.max_concurrent is None and policy.max_kv_share is None:
+            return True
+        lanes, queues = both_lanes(request.tenant), self.waiting.queues
+        running = sum(self.running_sequences[lane] for lane in lanes)
         if running and running + request.num_sequences > (policy.max_concurrent or math.inf):
             return False
         if policy.max_kv_share is None or not self.engines.capacity:
             return True
-        if not self.waiting.queues[request.tenant].num_running:
+        if not any(queues[lane].num_running for lane in lanes if lane in queues):
             return True
-        held = sum(engine.ledger.tenant_room(request.tenant) for engine in self.engines.available)
+        held = sum(e.ledger.tenant_room(lane) for e in self.engines.available for lane in lanes)
         answer_tokens = ticket.num_output_tokens // request.num_sequences
         matches = self.look_up(ticket).matches.items()
         wanted = min((e.ledger.new_room(ticket, m, answer_tokens) for e, m in matches), default=0)

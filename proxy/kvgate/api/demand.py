@@ -56,6 +56,7 @@ class Demand:
     num_bytes: int
     model: str | None = None
     user: str | None = None  # who the caller says that it acts for
+    is_flex: bool = False  # it can wait, and asks for the batch class
     stream: bool = False
     wants_usage: bool = False  # the client itself asked for a stream's usage chunk
     wants_running_usage: bool = False  # and for usage in every event

@@ -53,6 +53,7 @@ def _read_engine_fields(demand: Demand, policy: FieldPolicy) -> None:
     if demand.api.generates:
         _read_output(demand)
     demand.user = read_user(demand)
+    demand.is_flex = body.get("service_tier") == "flex"
     demand.cache_salt = optional(body, "cache_salt", str)
     if demand.cache_salt == "":
         raise must_be("a string that is not empty", "cache_salt")

@@ -7,7 +7,7 @@ from typer import Option
 from kvgate.cli import process
 from kvgate.cli.options import ConfigFile
 
-_FIELDS = ("tenant", "member", "model", "day")
+_FIELDS = ("tenant", "member", "key", "model", "day")
 
 
 def _day_option(meaning: str, default: str) -> typer.models.OptionInfo:

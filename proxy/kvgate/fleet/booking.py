@@ -40,7 +40,7 @@ class Bookings:
         return self.quotas.charge_early(tenant)
 
     def check_room(self, tenant: Tenant, member: str, model: str) -> None:
-        self.admission.check_room(tenant.name, model, member, tenant.member_weight)
+        self.admission.check_room(tenant.lane, model, member, tenant.member_weight)
 
     def settle(
         self, tenant: Tenant, member: str, model: str, grant: Grant | None, usage: Usage | None

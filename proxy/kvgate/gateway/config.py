@@ -12,6 +12,8 @@ class Config:
         self.settings = settings
         self.keyring = Keyring(settings)
         self.tenants = settings.resolved_tenants()
+        lanes = (lane for each in self.tenants.values() for lane in (each, each.as_flex()))
+        self.policies = [lane.policy for lane in lanes]
         self.fields = FieldPolicy(
             allowed_fields=frozenset(settings.allowed_fields),
             allowed_media_domains=frozenset(settings.allowed_media_domains),

@@ -2,14 +2,15 @@
 
 import asyncio
 import hashlib
-from time import monotonic
+from time import monotonic, time
 
 from kvgate.fleet.replicas import Fleet
 from kvgate.gateway.exchange import Exchange
 from kvgate.gateway.incoming import is_plain
 from kvgate.outcome import Outcome, Refusal
 from kvgate.settings import Tenant
-from kvgate.tenancy import client_key
+from kvgate.tenancy import client_key, member_name
+from kvgate.tenancy.keys import check_expiry
 from kvgate.upstream import KeyRefused, Replica, UpstreamError
 
 REMEMBER_SECONDS = 60.0
@@ -24,8 +25,17 @@ class Identity:
         self._checks: dict[bytes, asyncio.Task[Refusal | None]] = {}
 
     async def authenticate(self, exchange: Exchange) -> Tenant:
-        tenant = exchange.config.keyring.identify(exchange.http.headers)
+        """With its member, unless only the body can say who that is."""
+        headers, record = exchange.http.headers, exchange.record
+        tenant = exchange.config.keyring.identify(headers)
         await self.check_with_vllm(exchange)
+        # Before a refusal for its age, so that the log says who still uses the key.
+        record.tenant, record.key = tenant.name, tenant.key.name if tenant.key else None
+        record.member = tenant.member.name if tenant.member else None
+        check_expiry(tenant.key, time())
+        exchange.tenant = tenant
+        if given := headers.get(tenant.member_header, "").strip():
+            return name_caller(exchange, given)
         return tenant
 
     async def check_with_vllm(self, exchange: Exchange) -> None:
@@ -67,6 +77,16 @@ class Identity:
         self._good_until[digest] = monotonic() + REMEMBER_SECONDS
         if len(self._good_until) > _MAX_REMEMBERED:
             del self._good_until[next(iter(self._good_until))]
+
+
+def name_caller(exchange: Exchange, given: str | None) -> Tenant:
+    """The first name stands. All who give none are one member, so call this before any limit."""
+    tenant, record = exchange.tenant, exchange.record
+    assert tenant is not None
+    if record.member is None:
+        record.member = member_name(tenant, given)
+        tenant = exchange.tenant = tenant.for_member(record.member or "")
+    return tenant
 
 
 def key_for(exchange: Exchange, replica: Replica) -> str | None:

@@ -118,7 +118,7 @@ def caller_of(exchange: Exchange, tenant: Tenant, *, obeys_client: bool) -> Call
     asked = _client_wait_seconds(exchange.http.headers) if obeys_client else None
     seconds = tenant.max_wait_seconds if asked is None else min(asked, tenant.max_wait_seconds)
     rank, member = tenant.priority.rank, exchange.record.member or ""
-    place = Place(rank, tenant.name, tenant.weight, tenant.min_share, member, tenant.member_weight)
+    place = Place(rank, tenant.lane, tenant.weight, tenant.min_share, member, tenant.member_weight)
     return Caller(place, exchange.arrived_at, exchange.arrived_at + seconds)
 
 

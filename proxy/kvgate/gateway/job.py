@@ -156,7 +156,7 @@ def make_job(
         counted.prompts = [b"".join(counted.prompts[i::_MAX_BOOKED_PROMPTS]) for i in starts]
     may_end_early = demand.forced_output and demand.least_output_tokens < limit.max_tokens
     request = Request(
-        tenant=tenant.name,
+        tenant=tenant.lane,
         model=target.model,
         prompts=counted.prompts,
         max_tokens=limit.max_tokens,

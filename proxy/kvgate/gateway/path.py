@@ -28,7 +28,6 @@ from kvgate.outcome import Outcome, Refusal
 from kvgate.settings import Mode
 from kvgate.telemetry import Metrics, RequestLog
 from kvgate.telemetry.spans import Tracer
-from kvgate.tenancy import member_name
 
 log = logging.getLogger(__name__)
 
@@ -69,14 +68,14 @@ class Gateway:
             exchange.path += incoming.query_of(exchange.http)
         if self.draining:
             raise shutting_down()
-        tenant = exchange.tenant = await self._identity.authenticate(exchange)
-        exchange.record.tenant = tenant.name
-        exchange.record.member = member_name(tenant, exchange.http.headers.get("x-kvgate-user"))
+        tenant = await self._identity.authenticate(exchange)
         is_shadow = tenant.mode is Mode.SHADOW
         exchange.caller = incoming.caller_of(exchange, tenant, obeys_client=not is_shadow)
         exchange.memory = self._memory.open(exchange.caller, exchange.head_bytes)
         if route is Route.MODELS or route is Route.VERSION:
             return await self._unqueued.describe(exchange, tenant, route)
+        if route is Route.LIMITS:
+            return await self._unqueued.limits(exchange)
         if is_shadow:
             return await self._shadow.forward(exchange, tenant)
         if (api := exchange.api) is None or not api.uses_engine:
@@ -86,7 +85,7 @@ class Gateway:
             job = await self._preparer.job(
                 exchange, tenant, api, await self._preparer.read(exchange)
             )
-        booking = Booking(self._bookings, job.request, tenant, exchange.caller.deadline)
+        booking = Booking(self._bookings, job.request, job.tenant, exchange.caller.deadline)
         exchange.booking = booking
         try:
             with Ending(exchange, partial(close_booking, exchange, booking, job.counter)):

@@ -15,14 +15,13 @@ from kvgate.fleet.catalog import Target
 from kvgate.fleet.replicas import Fleet
 from kvgate.gateway.cpu import Cpu
 from kvgate.gateway.exchange import Exchange
-from kvgate.gateway.identity import Identity
-from kvgate.gateway.incoming import read_body
+from kvgate.gateway.identity import Identity, name_caller
+from kvgate.gateway.incoming import caller_of, read_body
 from kvgate.gateway.job import Job, make_job
 from kvgate.gateway.targets import find_target, ready_target, unavailable
 from kvgate.outcome import Outcome, Refusal
 from kvgate.settings import Mode, Tenant
 from kvgate.telemetry.held import COUNTING, CPU, READING
-from kvgate.tenancy import member_name
 from kvgate.tenancy.salts import salt_for, scope_of
 from kvgate.turns import Turns
 
@@ -96,17 +95,17 @@ class Preparer:
         demand = parse()
         name = demand.model
         if target := await self._ready(exchange, tenant, name):
-            counter = self._counter(exchange, tenant, target)
+            counter = self._counter(exchange, target)
             if counted := counter.count_at_once(demand):
-                return self._job(exchange, tenant, demand, target, counter, counted)
+                return self._job(exchange, demand, target, counter, counted)
             if counter.places.is_free:
                 with await counter.places.take(exchange.caller):
                     counted = await counter.count_in_turn(demand, exchange.caller)
-                return self._job(exchange, tenant, demand, target, counter, counted)
+                return self._job(exchange, demand, target, counter, counted)
         del demand
         target = await self.find(exchange, tenant, name)
-        with await self._counter(exchange, tenant, target).places.take(exchange.caller):
-            return await self._count(exchange, tenant, parse(), target)
+        with await self._counter(exchange, target).places.take(exchange.caller):
+            return await self._count(exchange, parse(), target)
 
     async def _large_job(
         self, exchange: Exchange, tenant: Tenant, parse: Callable[[], Demand]
@@ -114,28 +113,22 @@ class Preparer:
         with await self._large_turns.take(exchange.caller):
             demand = await self._in_thread(parse)
             if target := await self._ready(exchange, tenant, name := demand.model):
-                return await self._count(exchange, tenant, demand, target)
+                return await self._count(exchange, demand, target)
             del demand
         target = await self.find(exchange, tenant, name)
         with await self._large_turns.take(exchange.caller):
-            return await self._count(exchange, tenant, await self._in_thread(parse), target)
+            return await self._count(exchange, await self._in_thread(parse), target)
 
-    async def _count(
-        self, exchange: Exchange, tenant: Tenant, demand: Demand, target: Target
-    ) -> Job:
-        counter = self._counter(exchange, tenant, target)
+    async def _count(self, exchange: Exchange, demand: Demand, target: Target) -> Job:
+        counter = self._counter(exchange, target)
         counted = await counter.count(demand, exchange.caller)
-        return self._job(exchange, tenant, demand, target, counter, counted)
+        return self._job(exchange, demand, target, counter, counted)
 
     def _job(
-        self,
-        exchange: Exchange,
-        tenant: Tenant,
-        demand: Demand,
-        target: Target,
-        counter: Counter,
-        counted: Counted,
+        self, exchange: Exchange, demand: Demand, target: Target, counter: Counter, counted: Counted
     ) -> Job:
+        tenant = exchange.tenant  # with the member and the class that the body gave
+        assert tenant is not None
         salt = salt_for(tenant, self._bookings.secret, demand.cache_salt)
         exchange.record.counted_tokens = counted.num_tokens
         job = make_job(exchange, tenant, demand, target, counter, counted, salt)
@@ -145,12 +138,12 @@ class Preparer:
         exchange.hold(job.num_bytes)
         return job
 
-    def _counter(self, exchange: Exchange, tenant: Tenant, target: Target) -> Counter:
+    def _counter(self, exchange: Exchange, target: Target) -> Counter:
         """Refuses what would be counted in vain."""
         counter = self._fleet.counters.get(target.model)
         if counter is None or not target.reachable:
             raise unavailable(self._fleet)
-        if tenant.mode is not Mode.SHADOW:
+        if (tenant := exchange.tenant) and tenant.mode is not Mode.SHADOW:
             self._bookings.check_room(tenant, exchange.record.member or "", target.model)
         return counter
 
@@ -167,7 +160,9 @@ def _parse(exchange: Exchange, secret: str, api: Api, raw: bytes) -> Demand:
     media_namespace = scope_of(exchange.tenant, secret) if exchange.tenant else None
     demand = parse_request(api, raw, exchange.config.fields, media_namespace)
     exchange.record.stream = demand.stream
-    if demand.user and exchange.tenant and exchange.record.member is None:
-        exchange.record.member = member_name(exchange.tenant, demand.user)
+    tenant = name_caller(exchange, demand.user)
+    if demand.is_flex and (flex := tenant.as_flex()) is not tenant:
+        exchange.tenant, exchange.record.flex = flex, True
+        exchange.caller = caller_of(exchange, flex, obeys_client=True)
     demand.user = None  # it may be as long as the body
     return demand

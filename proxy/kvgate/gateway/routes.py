@@ -14,6 +14,7 @@ from kvgate.settings import Mode, Settings
 
 MODELS_PATH = "/v1/models"
 VERSION_PATH = "/version"
+LIMITS_PATH = "/kvgate/limits"
 _MAX_PATH_CHARS = 200
 
 # What changes or inspects the server itself, as of vLLM 0.36. Shadow mode passes none of these,
@@ -31,6 +32,7 @@ class Route(Enum):
     API = auto()  # one of `Api`
     MODELS = auto()
     VERSION = auto()
+    LIMITS = auto()
     PASSED = auto()  # on to vLLM as it came
 
 
@@ -51,6 +53,8 @@ def find_route(exchange: Exchange) -> Route:
         route, name = Route.MODELS, MODELS_PATH
     elif path == VERSION_PATH:
         route, name = Route.VERSION, path
+    elif path == LIMITS_PATH:
+        route, name = Route.LIMITS, path
     else:
         exchange.record.path = _shown_path(exchange)
         if _is_passed(exchange):
@@ -88,12 +92,12 @@ def _is_passed(exchange: Exchange) -> bool:
 
 def _advice(path: str) -> str:
     tail = "/" + "/".join(part for part in path.split("/") if part not in ("", "v1"))
-    for known in (*API_OF_PATH, MODELS_PATH):
+    for known in (*API_OF_PATH, MODELS_PATH, LIMITS_PATH):
         if known.removeprefix("/v1") == tail:
             return f"No such route. Use {known}: an OpenAI client's base URL ends in /v1, once."
         if path.endswith(known) and known.startswith("/v1"):
             return f"No such route. Use {known}, or have the operator set root_path to the prefix."
     return (
-        f"No such route. The routes are {', '.join(API_OF_PATH)}, {VERSION_PATH} and "
-        f"{MODELS_PATH}. The operator can list others in extra_routes."
+        f"No such route. The routes are {', '.join(API_OF_PATH)}, {VERSION_PATH}, {LIMITS_PATH} "
+        f"and {MODELS_PATH}. The operator can list others in extra_routes."
     )

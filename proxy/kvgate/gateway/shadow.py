@@ -18,6 +18,7 @@ from kvgate.gateway import incoming
 from kvgate.gateway.billing import Ending, charge_unbooked, close_booking
 from kvgate.gateway.exchange import Exchange
 from kvgate.gateway.forwarder import Forwarder, least_busy
+from kvgate.gateway.identity import name_caller
 from kvgate.gateway.job import Job
 from kvgate.gateway.prepare import Preparer
 from kvgate.gateway.targets import unavailable
@@ -26,7 +27,6 @@ from kvgate.outcome import Outcome, Refusal
 from kvgate.settings import Tenant
 from kvgate.telemetry import Metrics
 from kvgate.telemetry.held import CAP, cause_name
-from kvgate.tenancy import member_name
 from kvgate.tenancy.quotas import QUOTA
 from kvgate.upstream import Replica
 
@@ -74,8 +74,7 @@ class Shadow:
         if body.fields is None:
             return body, demand
         asked = Demand(api, Body(body.fields), len(raw))
-        if record.member is None:
-            record.member = member_name(tenant, read_user(asked))
+        name_caller(exchange, read_user(asked))
         with suppress(Refusal):
             record.stream = asked.stream = take_bool(asked.body, "stream")
             # A bill has to be vLLM's own. Where none is kept, the body is left alone.
@@ -118,6 +117,7 @@ class Shadow:
             _note_refusal(exchange, tenant, refusal)
         except Exception:
             log.exception("Judging request %r failed.", exchange.record.request_id)
+        name_caller(exchange, None)
         prompt_tokens = exchange.record.counted_tokens
         if prompt_tokens is None:
             is_prompt = exchange.api is not None and exchange.api.uses_engine
@@ -138,7 +138,8 @@ class Shadow:
         if not api.uses_engine:
             demand = await self._preparer.uncounted(exchange, api, raw)
             await self._preparer.find(exchange, tenant, demand.model)
-            (await self._bookings.take_unqueued(tenant, "", 0, deadline=0)).settle(NOTHING)
+            named = name_caller(exchange, None)
+            (await self._bookings.take_unqueued(named, "", 0, deadline=0)).settle(NOTHING)
             return False
         with self._bookings.charged_early(tenant):
             job = await self._preparer.job(exchange, tenant, api, raw)

@@ -13,6 +13,7 @@ from kvgate.gateway import incoming
 from kvgate.gateway.billing import Ending, charge_unbooked
 from kvgate.gateway.exchange import Exchange
 from kvgate.gateway.forwarder import Forwarder
+from kvgate.gateway.identity import name_caller
 from kvgate.gateway.prepare import Preparer
 from kvgate.gateway.replies import JSON, Replies
 from kvgate.gateway.routes import MODELS_PATH, Route
@@ -20,6 +21,7 @@ from kvgate.gateway.targets import unavailable
 from kvgate.gateway.unread import skim
 from kvgate.outcome import Outcome
 from kvgate.settings import Tenant
+from kvgate.tenancy.own_limits import own_limits
 from kvgate.upstream import Replica
 
 
@@ -55,6 +57,13 @@ class Unqueued:
         headers = self._replies.headers(exchange, Outcome.OK, JSON)
         return web.Response(body=orjson.dumps(reply), headers=headers)
 
+    async def limits(self, exchange: Exchange) -> web.Response:
+        """Asking costs no quota, so that a caller that has none left can learn when it returns."""
+        tenant = name_caller(exchange, None)
+        reply = await own_limits(tenant, exchange.record.member, self._bookings.quotas)
+        headers = self._replies.headers(exchange, Outcome.OK, JSON) | {"Cache-Control": "no-store"}
+        return web.Response(body=orjson.dumps(reply, option=orjson.OPT_UTC_Z), headers=headers)
+
     async def forward(self, exchange: Exchange, tenant: Tenant) -> web.StreamResponse:
         """Each counts as one request, and for the tokens that its reply reports."""
         headers = incoming.forwarded_headers(exchange)
@@ -80,6 +89,7 @@ class Unqueued:
         windows = [each.facts.listing.window for each in replicas if each.facts]
         most_tokens = max([1, *windows]) if exchange.is_unknown_work else 0
         member, deadline = exchange.record.member or "", exchange.caller.deadline
+        tenant = name_caller(exchange, None)
         grant = await self._bookings.take_unqueued(tenant, member, most_tokens, deadline)
         finish = partial(charge_unbooked, exchange, self._fleet, self._bookings, grant, 0)
         with Ending(exchange, finish):

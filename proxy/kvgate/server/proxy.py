@@ -210,7 +210,7 @@ class Proxy:
     def _apply(self, config: Config) -> Config:
         settings = config.settings
         limits, self._quotas.max_waiting = settings.queue.limits, settings.queue.max_requests
-        self._bookings.admission.configure((t.policy for t in config.tenants.values()), limits)
+        self._bookings.admission.configure(config.policies, limits)
         if self._budgets:
             self._budgets.configure(config.tenants.values())
         num_connections = connections_allowed(settings.max_connections)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from kvgate.admission import EngineStatus, ModelStatus, Reading
 from kvgate.admission.engine.interval import STALE_SECONDS
+from kvgate.admission.lanes import tenant_of
 from kvgate.fleet.booking import Bookings
 from kvgate.fleet.replicas import Fleet
 from kvgate.fleet.resuming import UNPROBED
@@ -84,7 +85,9 @@ def _engine_view(replica: Replica, engine: Engine, status: EngineStatus, now: fl
 def quota_waits(exchanges: Iterable[Exchange], bookings: Bookings) -> list[QuotaWait]:
     """A booking that the core has not been told of is still waiting for its quota."""
     requests = (exchange.booking.request for exchange in exchanges if exchange.booking)
-    counts = Counter((r.tenant, r.model) for r in requests if r not in bookings.listeners)
+    counts = Counter(
+        (tenant_of(r.tenant), r.model) for r in requests if r not in bookings.listeners
+    )
     return [QuotaWait(tenant, model, count) for (tenant, model), count in counts.items()]
 
 

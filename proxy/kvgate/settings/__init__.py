@@ -1,5 +1,6 @@
 """Settings: the models, and loading them from flags, the environment and a YAML file."""
 
+from kvgate.settings.api_keys import ApiKey
 from kvgate.settings.errors import SettingsError
 from kvgate.settings.load import load_settings
 from kvgate.settings.members import Member
@@ -17,6 +18,7 @@ from kvgate.settings.tenants import DEFAULT_TENANT, ContextOverflow, Holder, Mod
 
 __all__ = [
     "DEFAULT_TENANT",
+    "ApiKey",
     "ContextOverflow",
     "Holder",
     "Limits",

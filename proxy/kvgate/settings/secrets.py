@@ -72,7 +72,7 @@ def _key(value: Any, info: ValidationInfo) -> str:
     return key
 
 
-def _client_key(value: Any, info: ValidationInfo) -> str:
+def client_key_digest(value: Any, info: ValidationInfo) -> str:
     key = _key(value, info)
     if not key.lower().startswith("sha256:"):
         return key_digest(key)
@@ -86,4 +86,4 @@ def _client_key(value: Any, info: ValidationInfo) -> str:
 
 Secret = Annotated[SecretStr, BeforeValidator(_trimmed)]
 UpstreamKey = Annotated[SecretStr, BeforeValidator(_key)]
-KeyDigest = Annotated[SecretStr, BeforeValidator(_client_key)]
+KeyDigest = Annotated[SecretStr, BeforeValidator(client_key_digest)]

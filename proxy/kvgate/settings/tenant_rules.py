@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from pydantic import SecretStr
 
+from kvgate.settings.api_keys import ApiKey
 from kvgate.settings.errors import Conflict, KeyPath
 from kvgate.settings.members import MemberDefaults
 from kvgate.settings.tenants import TenantDefaults, TenantSettings
@@ -13,18 +14,27 @@ _ROUNDING = 1e-9
 
 def check_keys(tenants: dict[str, TenantSettings], tenant_header: str | None) -> None:
     owners: dict[SecretStr, str] = {}
+    entries: dict[SecretStr, ApiKey] = {}
     for name, tenant in tenants.items():
-        for path, digest in tenant.all_keys():
-            owner = f"the tenant {name}"
+        for path, entry in tenant.all_keys():
+            digest, owner = entry.key, f"the tenant {name}"
             if path[0] == "members":
                 owner = f"the member {path[1]} of {name}"
             if owners.setdefault(digest, owner) != owner:
                 raise Conflict(("tenants", name, *path), f"is also a key of {owners[digest]}")
+            first = entries.setdefault(digest, entry)
+            if (first.name, first.expires) != (entry.name, entry.expires):
+                cause = "is listed twice, with another name or expiry"
+                raise Conflict(("tenants", name, *path), cause)
     if tenant_header and not tenants:
         raise Conflict(("tenant_header",), "needs tenants to name")
     for name, tenant in tenants.items():
-        if not (tenant.api_keys or tenant.members or tenant_header):
+        if not (tenant.all_keys() or tenant_header):
             raise Conflict(("tenants", name), "needs api_keys; `kvgate keygen` makes one")
+        for member_name, member in tenant.members.items():
+            if not (member.api_keys or tenant.api_keys or tenant_header):
+                cause = "needs api_keys, since its tenant has no key on which to give its name"
+                raise Conflict(("tenants", name, "members", member_name), cause)
 
 
 def check_shares(tenants: dict[str, TenantSettings]) -> None:

@@ -1,19 +1,32 @@
 """What can be set for a tenant, and the tenant that results once defaults are applied."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Annotated, Any
 
 from pydantic import Field, SecretStr, ValidationInfo, field_validator
 
+from kvgate.admission.lanes import flex_lane
 from kvgate.admission.messages import Priority, TenantPolicy
+from kvgate.settings.api_keys import ApiKey, ApiKeyOrSecret
 from kvgate.settings.errors import KeyPath
 from kvgate.settings.members import Member, MemberDefaults, MemberSettings
-from kvgate.settings.secrets import KeyDigest, resolve
-from kvgate.settings.values import AnyCase, Count, Name, Names, OneOrMany, Section, Wait, Weight
+from kvgate.settings.secrets import resolve
+from kvgate.settings.values import (
+    AnyCase,
+    Count,
+    HeaderName,
+    Name,
+    Names,
+    OneOrMany,
+    Section,
+    Wait,
+    Weight,
+)
 
 DEFAULT_TENANT = "default"
+MEMBER_HEADER = "x-kvgate-user"
 
 _MAX_WAIT_SECONDS = {Priority.INTERACTIVE: 4.0, Priority.STANDARD: 20.0, Priority.BATCH: 540.0}
 _STANDING_WAIT_SECONDS = 2.5
@@ -54,7 +67,41 @@ class Tenant:
     tokens_per_day: int | None = None
     tokens_per_month: int | None = None
     members: Mapping[str, Member] = field(default_factory=dict, hash=False, repr=False)
-    member: Member | None = None  # the one whose key a request came with
+    member_defaults: Member | None = None  # for a name that is not listed
+    member_header: str = MEMBER_HEADER
+
+    # The rest is about one request.
+    member: Member | None = None  # whom it is from, if the settings say anything of them
+    key: ApiKey | None = field(default=None, repr=False)  # that it came with
+    is_flex: bool = False  # `priority` is not the tenant's own
+
+    def for_member(self, name: str) -> "Tenant":
+        """`name` is one that a caller may give itself, or empty."""
+        member = self.members.get(name)
+        if member is None and self.member_defaults:
+            member = replace(self.member_defaults, name=name)
+        return self if member is None else replace(self, member=member)
+
+    def as_flex(self) -> "Tenant":
+        """In the batch class, with that class's waits and none of the tenant's promises."""
+        if self.priority is Priority.BATCH:
+            return self
+        seconds = max(self.max_wait_seconds, _MAX_WAIT_SECONDS[Priority.BATCH])
+        return replace(
+            self,
+            priority=Priority.BATCH,
+            max_wait_seconds=seconds,
+            standing_wait_seconds=seconds,
+            patient=False,
+            max_token_gap_ms=None,
+            min_share=0.0,
+            is_flex=True,
+        )
+
+    @property
+    def lane(self) -> str:
+        """The name under which it waits, since one name cannot be in two classes."""
+        return flex_lane(self.name) if self.is_flex else self.name
 
     @property
     def account(self) -> str:
@@ -74,7 +121,7 @@ class Tenant:
     def policy(self) -> TenantPolicy:
         gap_ms = self.max_token_gap_ms
         return TenantPolicy(
-            name=self.name,
+            name=self.lane,
             priority=self.priority,
             weight=self.weight,
             max_wait_seconds=self.max_wait_seconds,
@@ -156,6 +203,9 @@ class TenantDefaults(Section):
     resume: bool = True
     """Its answers may be paused for others, and moved between replicas."""
 
+    member_header: HeaderName = MEMBER_HEADER
+    """The header that names the person behind a shared key, such as `X-OpenWebUI-User-Email`."""
+
     member_defaults: MemberDefaults = MemberDefaults()
 
     @field_validator("cache_salt", mode="before")
@@ -170,8 +220,8 @@ class TenantDefaults(Section):
 class TenantSettings(TenantDefaults):
     """Also takes every key of `tenant_defaults`. `null` lifts a limit that is set there."""
 
-    api_keys: Annotated[tuple[KeyDigest, ...], OneOrMany] = ()
-    """Its keys, each a secret or `sha256:HEX`."""
+    api_keys: Annotated[tuple[ApiKeyOrSecret, ...], OneOrMany] = ()
+    """Its keys."""
 
     members: dict[Name, MemberSettings] = Field(default_factory=dict)
 
@@ -183,9 +233,9 @@ class TenantSettings(TenantDefaults):
             update["member_defaults"] = defaults.member_defaults.model_copy(update=own)
         return self.model_copy(update=update)
 
-    def all_keys(self) -> list[tuple[KeyPath, SecretStr]]:
+    def all_keys(self) -> list[tuple[KeyPath, ApiKey]]:
         """Its own and then its members', each with its place in these settings."""
-        keys: list[tuple[KeyPath, SecretStr]]
+        keys: list[tuple[KeyPath, ApiKey]]
         keys = [(("api_keys", index), key) for index, key in enumerate(self.api_keys)]
         for name, member in self.members.items():
             keys += [(("members", name, "api_keys", i), k) for i, k in enumerate(member.api_keys)]
@@ -227,4 +277,6 @@ class TenantSettings(TenantDefaults):
                 key: member.resolve(name, key, self.member_defaults)
                 for key, member in self.members.items()
             },
+            member_defaults=self.member_defaults.for_unlisted(name),
+            member_header=self.member_header,
         )

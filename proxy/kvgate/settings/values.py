@@ -110,6 +110,14 @@ def _printable(name: str) -> str:
     return name
 
 
+def _member_header(name: str) -> str:
+    if not re.fullmatch(r"[\w.-]+", name, re.ASCII):
+        raise ValueError("must be a header's name, such as X-OpenWebUI-User-Email")
+    if name.lower() in ("authorization", "proxy-authorization", "x-api-key", "cookie"):
+        raise ValueError("names a header that holds a secret, which the log would then show")
+    return name
+
+
 def locate(path: str | Path, info: ValidationInfo) -> Path:
     """A relative path starts from the settings file's folder, wherever kvgate was started."""
     folder: Path = (info.context or {}).get("folder", Path())
@@ -145,6 +153,7 @@ Name = Annotated[
     BeforeValidator(_plain_space),
     AfterValidator(_printable),
 ]
+HeaderName = Annotated[Name, AfterValidator(_member_header)]
 Names = Annotated[frozenset[Name], OneOrMany]
 Located = Annotated[Path, AfterValidator(locate)]
 ExistingFile = Annotated[Path, AfterValidator(_existing_file)]

@@ -21,6 +21,7 @@ def harms_of(record: Record, tenant: Tenant | None) -> list[Harm]:
     if record.outcome is Outcome.CLIENT_CLOSED and record.first_token_ms is None:
         return [Harm.GAVE_UP]
     harms = []
+    tenant = tenant.as_flex() if tenant and record.flex else tenant
     late_seconds = max(LATE_SECONDS, tenant.standing_wait_seconds if tenant else 0)
     if (record.first_token_ms or record.queue_ms or 0) > 1000 * late_seconds:
         harms.append(Harm.LATE)

@@ -2,11 +2,13 @@
 
 from collections import Counter as Tally
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from importlib.metadata import version
 from time import monotonic
 
 from prometheus_client import (
     CollectorRegistry,
     Counter,
+    Info,
     ProcessCollector,
     disable_created_metrics,
     generate_latest,
@@ -48,6 +50,8 @@ class Metrics:
         )
         for result in ("applied", "refused"):
             self.reloads.labels(result)
+        build = Info("kvgate_build", "The release that is running.", registry=self.registry)
+        build.info({"version": version("kvgate")})
         ProcessCollector(registry=self.registry)
 
     def add(self, record: Record) -> None:

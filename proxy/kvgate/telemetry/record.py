@@ -23,6 +23,8 @@ class Record:
     path: str | None = None  # only if it is not one of kvgate's own routes
     tenant: str | None = None
     member: str | None = None
+    key: str | None = None  # its name in the settings
+    flex: bool = False  # it ran in the batch class, and not in its tenant's
     model: str | None = None  # the base model
     adapter: str | None = None
     stream: bool = False

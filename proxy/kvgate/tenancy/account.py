@@ -74,6 +74,7 @@ class Bucket:
 class Account:
     name: str
     is_member: bool = False
+    is_listed: bool = True  # in the settings, so there are few
     requests: Bucket = field(default_factory=Bucket)
     tokens: Bucket = field(default_factory=Bucket)
     max_concurrent: int | None = None

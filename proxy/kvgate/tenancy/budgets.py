@@ -5,10 +5,10 @@ use less than was reserved for them waits to see.
 """
 
 import asyncio
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
+from weakref import WeakValueDictionary
 
 from kvgate.admission.fair_tree import Place
 from kvgate.settings import Holder, Member, Tenant
@@ -54,7 +54,8 @@ class Budgets:
         self.tenants: list[Tenant] = []  # those with a budget
         self._meter = meter
         # By account. One request at a time is at the head, so small ones cannot starve a large one.
-        self._heads: defaultdict[str, Turns] = defaultdict(lambda: Turns(1))
+        # Only those that wait refer to a head, so it goes with the last of them.
+        self._heads: WeakValueDictionary[str, Turns] = WeakValueDictionary()
 
     def configure(self, tenants: Iterable[Tenant]) -> None:
         self.tenants = list(filter(has_budget, tenants))
@@ -67,12 +68,14 @@ class Budgets:
     async def try_take(self, hold: Hold) -> bool:
         """False if it must wait, and a `Refusal` if its `least_tokens` cannot fit."""
         self.check(hold.tenant, hold.least_tokens)
-        return self._heads[hold.holder.account].is_free and await self._try_take(hold)
+        head = self._heads.get(hold.holder.account)
+        return (head is None or head.is_free) and await self._try_take(hold)
 
     async def wait_to_take(self, hold: Hold, place: Place, seconds: float) -> None:
+        head = self._heads.setdefault(hold.holder.account, Turns(1))
         try:
             async with asyncio.timeout(seconds):
-                with await self._heads[hold.holder.account].take(Caller(place), hold.tokens):
+                with await head.take(Caller(place), hold.tokens):
                     while not await self._try_take(hold):
                         await asyncio.sleep(_POLL_SECONDS)
                         if self._meter.is_shared:
@@ -95,7 +98,13 @@ class Budgets:
     def release(self, hold: Hold) -> None:
         self._meter.hold(hold.holder.account, -hold.tokens, is_new=False)
 
-    def status(self, tenant: Tenant) -> list[BudgetStatus]:
+    async def catch_up(self, tenant: Tenant) -> None:
+        totals = [budget.total for budget in self._budgets(tenant.holders)]
+        if totals and (self._meter.is_shared or not all(map(self._meter.knows, totals))):
+            await self._meter.catch_up(totals)
+
+    def status(self, tenant: Tenant, holders: tuple[Holder, ...] = ()) -> list[BudgetStatus]:
+        """With no `holders`, the tenant's own and then its listed members'."""
         return [
             BudgetStatus(
                 budget.holder.name if isinstance(budget.holder, Member) else None,
@@ -104,7 +113,7 @@ class Budgets:
                 max(0, self._left_tokens(budget, tenant)),
                 budget.period.end(self._meter.today),
             )
-            for budget in self._budgets(_all_holders(tenant))
+            for budget in self._budgets(holders or _all_holders(tenant))
         ]
 
     async def _try_take(self, hold: Hold) -> bool:
@@ -132,6 +141,8 @@ class Budgets:
 
     def _fits(self, hold: Hold) -> bool:
         self.check(hold.tenant, hold.least_tokens)
+        if isinstance(hold.holder, Member) and not self._meter.has_room_for(hold.holder):
+            raise refusals.too_many_names()
         held_tokens = self._meter.held_tokens(hold.holder.account)
         # With nothing else running, a forecast is no reason to wait.
         return not held_tokens or all(
@@ -156,7 +167,8 @@ class Budgets:
 
 def has_budget(tenant: Tenant) -> bool:
     """Itself, or any of its members."""
-    return any(any(_limits(holder)) for holder in _all_holders(tenant))
+    holders = (*_all_holders(tenant), tenant.member_defaults)
+    return any(holder and any(_limits(holder)) for holder in holders)
 
 
 def _all_holders(tenant: Tenant) -> tuple[Holder, ...]:

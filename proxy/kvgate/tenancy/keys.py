@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from kvgate.outcome import Outcome, Refusal
-from kvgate.settings import DEFAULT_TENANT, Settings, Tenant, key_digest
+from kvgate.settings import DEFAULT_TENANT, ApiKey, Member, Settings, Tenant, key_digest
 
 
 def new_key() -> str:
@@ -32,16 +32,14 @@ class Keyring:
         self._by_digest: dict[str, Tenant] = {}
         for name, given in settings.tenants.items():
             tenant = self._by_name[name]
-            self._by_digest |= {digest.get_secret_value(): tenant for digest in given.api_keys}
+            keys: list[tuple[Member | None, ApiKey]] = [(None, key) for key in given.api_keys]
             for member in tenant.members.values():
-                holder, digests = (
-                    replace(tenant, member=member),
-                    given.members[member.name].api_keys,
-                )
-                self._by_digest |= {digest.get_secret_value(): holder for digest in digests}
+                keys += [(member, key) for key in given.members[member.name].api_keys]
+            for owner, key in keys:
+                self._by_digest[key.key.get_secret_value()] = replace(tenant, member=owner, key=key)
 
     def identify(self, headers: Mapping[str, str]) -> Tenant:
-        """For a named member's key, the tenant's `member` is set."""
+        """The tenant's `key` is set, and for a member's own key its `member`. It may be expired."""
         if self.open:
             return self._by_name[DEFAULT_TENANT]
         if self._tenant_header and (name := headers.get(self._tenant_header, "").strip()):
@@ -55,6 +53,14 @@ class Keyring:
         if keys:
             raise _unknown("The API key is not valid. Check it, or ask the operator for one.")
         raise _unknown("An API key is needed. Send it as `Authorization: Bearer KEY`.")
+
+
+def check_expiry(key: ApiKey | None, now: float) -> None:
+    if key and key.expires and key.expires.timestamp() <= now:
+        raise _unknown(
+            f"The API key expired at {key.expires:%Y-%m-%d %H:%M} UTC. Ask the operator for a new "
+            "one."
+        )
 
 
 def _unknown(message: str) -> Refusal:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from kvgate.admission.fair_tree import Place
 from kvgate.tenancy.account import Account, Claim, Shortage
@@ -27,11 +28,26 @@ class QuotaLine:
 
     def __init__(self, account: Account) -> None:
         self.account = account
-        self.head = Turns(1)
-        self.changed = asyncio.Event()
+        self.num_users = 0  # requests that refer to it: while they are read, wait or run
         self.shortage = Shortage.TOKENS  # what the head last lacked
         self._all = _Backlog()
         self._of_member: dict[str, _Backlog] = {}
+
+    # Most lines never have a waiter, and these two would be most of their memory.
+    @cached_property
+    def head(self) -> Turns:
+        return Turns(1)
+
+    @cached_property
+    def changed(self) -> asyncio.Event:
+        return asyncio.Event()
+
+    def leave(self) -> None:
+        self.num_users -= 1
+
+    def note_change(self) -> None:
+        if self._all.num_requests:
+            self.changed.set()
 
     @property
     def num_requests(self) -> int:

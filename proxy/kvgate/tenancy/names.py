@@ -12,9 +12,7 @@ _INSTALLATION = re.compile(r'\{\s*"device_id":\s*"([0-9a-f]{16})|user_([0-9a-f]{
 
 
 def member_name(tenant: Tenant, given: str | None) -> str | None:
-    """Who a request is from: its key's member, or else whoever it says."""
-    if tenant.member is not None:
-        return tenant.member.name
+    """As it is kept and shown: short, printable, and never that of a member with its own keys."""
     if not given or not (name := given.strip()):
         return None
     if found := _INSTALLATION.match(name):
@@ -24,6 +22,6 @@ def member_name(tenant: Tenant, given: str | None) -> str | None:
         name = f"{name[: MAX_NAME_CHARS - len(digest) - 1]}~{digest}"
     if not name.isprintable():
         name = "".join(char if char.isprintable() else "?" for char in name)
-    while name in tenant.members:  # else it would spend that member's turn and budget
+    while name in tenant.members and tenant.members[name].has_keys:
         name += " (shared key)"
     return name

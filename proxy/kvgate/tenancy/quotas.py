@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import math
 import time
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -22,6 +23,7 @@ from kvgate.turns import Caller
 QUOTA = "quota"  # what a request is said to be held by, beside admission's limits
 # What another proxy frees is seen only by asking the store again.
 _STORE_POLL_SECONDS = 0.05
+MAX_NAMES_IN_USE = 50_000  # of one tenant: unlisted ones with a request or an unfilled quota
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,9 +93,10 @@ class EarlyCharge:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         is_our_fault = isinstance(error, Refusal) and error.outcome.status() >= 500
         for line in self.lines:
+            line.leave()
             if error is None or is_our_fault:
                 line.account.requests.add(-1, self.clock())
-                line.changed.set()
+                line.note_change()
             elif self.store:
                 self.store.report(line.account, self.clock)
 
@@ -111,8 +114,9 @@ class _Ask:
 
     @property
     def place(self) -> Place:
-        """In a line of one tenant's, so only the member matters."""
-        return Place(member=self.member, member_weight=self.tenant.member_weight)
+        tenant = self.tenant
+        place = Place(tenant.priority.rank, tenant.lane)
+        return place._replace(member=self.member, member_weight=tenant.member_weight)
 
 
 class Quotas:
@@ -129,6 +133,7 @@ class Quotas:
         self._clock = clock
         self._budgets = budgets
         self._lines: dict[str, QuotaLine] = {}
+        self._unlisted: defaultdict[str, deque[QuotaLine]] = defaultdict(deque)  # by tenant
 
     def charge_early(self, tenant: Tenant) -> EarlyCharge:
         """Takes one request ahead of `reserve`, from each such quota that it need not wait for."""
@@ -145,6 +150,7 @@ class Quotas:
                     raise refusals.short_of(Shortage.REQUESTS, holder, wait)
                 lines.append(line)
         for line in lines:
+            line.num_users += 1
             line.account.requests.add(1, now)
         return EarlyCharge(lines, self._store, self._clock)
 
@@ -184,7 +190,8 @@ class Quotas:
             for holder in holders:
                 if self._budgets and has_budget:
                     await self._take_budget(self._budgets, holder, ask, size, grant)
-                await self._take(holder, ask, grant)
+                if _is_listed(holder) or (isinstance(holder, Member) and holder.has_quota):
+                    await self._take(holder, ask, grant)
         except BaseException:
             grant.cancel()
             raise
@@ -192,10 +199,10 @@ class Quotas:
 
     def headers(self, tenant: Tenant) -> dict[str, str]:
         """OpenAI's `x-ratelimit-*`. The reset is when the allowance will be whole again."""
-        headers, levels = {}, self._levels(tenant)
+        headers, levels = {}, self.levels(tenant)
         if tenant.member is not None:
             # Of the two quotas of a kind, the one with less left comes last, and so stands.
-            levels += self._levels(tenant.member)
+            levels += self.levels(tenant.member)
             levels.sort(key=lambda level: level[2] - level[1])
         for kind, limit, used in levels:
             headers[f"x-ratelimit-limit-{kind}"] = str(limit)
@@ -204,15 +211,31 @@ class Quotas:
         return headers
 
     def status(self, tenant: Tenant) -> QuotaStatus:
-        used = {kind: used / limit for kind, limit, used in self._levels(tenant)}
+        used = {kind: used / limit for kind, limit, used in self.levels(tenant)}
         budgets = self._budgets.status(tenant) if self._budgets else []
         return QuotaStatus(used.get("requests"), used.get("tokens"), budgets)
 
-    def _levels(self, holder: Holder) -> list[tuple[str, int, float]]:
-        """Only reads: a request that began before a reload must not bring its old limits back."""
+    async def catch_up(self, tenant: Tenant) -> None:
+        """Learns what the other proxies and earlier runs have used of a caller's limits."""
+        if self._store:
+            rated = (h for h in tenant.holders if h.requests_per_minute or h.tokens_per_minute)
+            if accounts := [self._line(holder).account for holder in rated]:
+                await self._store.catch_up(accounts, self._clock)
+        if self._budgets:
+            await self._budgets.catch_up(tenant)
+
+    def budgets_of(self, tenant: Tenant, holder: Holder) -> list[BudgetStatus]:
+        return self._budgets.status(tenant, (holder,)) if self._budgets else []
+
+    def levels(self, holder: Holder) -> list[tuple[str, int, float]]:
+        """Each quota's kind, limit and use.
+
+        Only reads: a request that began before a reload must not bring its old limits back.
+        """
         if not (holder.requests_per_minute or holder.tokens_per_minute):
             return []
-        account = (self._lines.get(holder.account) or self._line(holder)).account
+        line = self._lines.get(holder.account)
+        account = line.account if line else Account(holder.account)
         levels, now = [], self._clock()
         if limit := holder.requests_per_minute:
             levels.append(("requests", limit, account.requests.used(now)))
@@ -223,14 +246,35 @@ class Quotas:
     def _line(self, holder: Holder) -> QuotaLine:
         line = self._lines.get(holder.account)
         if line is None:
-            account = Account(holder.account, isinstance(holder, Member))
-            line = self._lines[holder.account] = QuotaLine(account)
+            line = QuotaLine(
+                Account(holder.account, isinstance(holder, Member), _is_listed(holder))
+            )
+            if isinstance(holder, Member) and not holder.is_listed:
+                self._make_room(self._unlisted[holder.tenant]).append(line)
+            self._lines[holder.account] = line
         account = line.account
         limits = (account.requests.per_minute, account.tokens.per_minute, account.max_concurrent)
         if limits != (holder.requests_per_minute, holder.tokens_per_minute, holder.max_concurrent):
             account.set_limits(holder, self._clock())
-            line.changed.set()
+            line.note_change()
         return line
+
+    def _make_room(self, lines: deque[QuotaLine]) -> deque[QuotaLine]:
+        """A line that is as good as new is forgotten, and no other.
+
+        Each new name has two old ones looked at, so at most about half of the lines are idle.
+        """
+        for _ in range(min(2, len(lines))):
+            line = lines.popleft()
+            if line.num_users or not line.account.idle(self._clock()):
+                lines.append(line)
+                continue
+            del self._lines[line.account.name]
+            if self._store:
+                self._store.forget(line.account)
+        if len(lines) >= MAX_NAMES_IN_USE:
+            raise refusals.too_many_names()
+        return lines
 
     async def _take_budget(
         self, budgets: Budgets, holder: Holder, ask: _Ask, size: Size, grant: Grant
@@ -247,9 +291,12 @@ class Quotas:
 
     async def _take(self, holder: Holder, ask: _Ask, grant: Grant) -> None:
         line, most_tokens = self._line(holder), holder.tokens_per_minute or 0
-        waits_for_quota = ask.tenant.priority is Priority.BATCH
+        # A flex request that waited for quota would hold up its tenant's others, which do not.
+        waits_for_quota = ask.tenant.priority is Priority.BATCH and not ask.tenant.is_flex
         tokens = min(ask.forecast_tokens, most_tokens)
         claim = Claim(tokens, ask.num_sequences, self._clock(), waits_for_quota, ask.passes_queue)
+        line.num_users += 1
+        grant.releases.append(lambda _: line.leave())
         if line.holds_up(claim) or not await self._try_take(line, holder, claim):
             least_tokens = min(ask.least_tokens, most_tokens)
             self._check_line(line, holder, claim, ask, least_tokens)
@@ -320,9 +367,13 @@ class Quotas:
         if charged_tokens is None:
             line.account.requests.add(-1, self._clock())
         line.account.settle(claim, charged_tokens or 0, self._clock())
-        line.changed.set()
+        line.note_change()
         if self._store and line.account.limited:
             self._store.report(line.account, self._clock)
+
+
+def _is_listed(holder: Holder) -> bool:
+    return not isinstance(holder, Member) or holder.is_listed
 
 
 def _held_by(shortage: Shortage) -> str:

@@ -80,5 +80,17 @@ def budget_in_use() -> Refusal:
     )
 
 
+def too_many_names() -> Refusal:
+    return Refusal(
+        Outcome.RATE_LIMIT_EXCEEDED,
+        "Rate limit reached: your tenant's callers have given more new names than kvgate keeps "
+        "limits for. Name each person, and not each request or conversation.",
+    )
+
+
 def _whose(holder: Holder) -> str:
-    return "your key's" if isinstance(holder, Member) else "your"
+    if not isinstance(holder, Member):
+        return "your"
+    if holder.has_keys:
+        return "your key's"
+    return "your personal" if holder.name else "the unnamed callers' shared"

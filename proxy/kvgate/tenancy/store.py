@@ -14,6 +14,7 @@ import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from importlib.resources import files
+from itertools import islice
 from typing import Any
 
 import orjson
@@ -34,6 +35,7 @@ KEY_VERSION = "v1"
 _CALL_SECONDS = 0.25  # requests wait on these calls
 _CONNECT_SECONDS = 2.0  # and on none of these
 _RENEWALS_PER_LEASE = 10
+_MAX_UNASKED = 500  # accounts in one call that no request waits for
 
 Clock = Callable[[], float]
 
@@ -63,7 +65,9 @@ class _Link:
 
     @property
     def needs_renewal(self) -> bool:
-        return self.restore or self.holds or not self.account.idle(self.clock())
+        """Names that callers give may be very many, so theirs are read only when they are used."""
+        account = self.account
+        return self.restore or self.holds or (account.is_listed and not account.idle(self.clock()))
 
 
 class Store:
@@ -79,6 +83,7 @@ class Store:
         self._links: dict[str, _Link] = {}
         self._due: set[_Link] = set()
         self._wake = asyncio.Event()
+        self._next_sync = asyncio.Event()
         self._pool_keys: set[str] = set()
         self._task: asyncio.Task[None] | None = None
         self._closing = False
@@ -96,9 +101,10 @@ class Store:
         if self._task:
             await self._task
         if self.up:
-            await self._sync(list(self._links.values()))
+            links = [e for e in self._links.values() if e.needs_renewal or e in self._due]
+            await self._sync(links)
             self.up = False
-            keys = [*self._pool_keys, *map(self._tenant_key, self._links)]
+            keys = [*self._pool_keys, *(self._tenant_key(e.account.name) for e in links)]
             with contextlib.suppress(Exception):  # they expire anyway
                 async with asyncio.timeout(_CALL_SECONDS), self._redis.pipeline(False) as pipeline:
                     for key in keys:
@@ -137,12 +143,29 @@ class Store:
         link = self._links.get(account.name)
         if link is None:
             link = self._links[account.name] = _Link(account, clock)
+        return self._make_due(link)
+
+    def _make_due(self, link: _Link) -> _Link:
         if self.up:
             self._due.add(link)
             self._wake.set()
         else:
             link.restore = True
         return link
+
+    async def catch_up(self, accounts: list[Account], clock: Clock) -> None:
+        """Reads these accounts' levels, unless the store is away or slow."""
+        if self.up:
+            for account in accounts:
+                self.report(account, clock)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_CALL_SECONDS):
+                    await self._next_sync.wait()
+
+    def forget(self, account: Account) -> None:
+        """For an idle one. What is due of it is still sent, if the store is there."""
+        if (link := self._links.pop(account.name, None)) and not self.up:
+            self._due.discard(link)
 
     async def _run(self) -> None:
         loop = asyncio.get_running_loop()
@@ -160,8 +183,14 @@ class Store:
                     await self._wake.wait()
 
     async def _sync_due(self) -> None:
-        links, self._due = list(self._due), set()
+        links = [link for link in self._due if link.asks]
+        links += islice((link for link in self._due if not link.asks), _MAX_UNASKED)
+        self._due.difference_update(links)
+        done, self._next_sync = self._next_sync, asyncio.Event()
         await self._sync(links)
+        done.set()
+        if self._due and self.up:
+            self._wake.set()
 
     async def _sync(self, links: list[_Link]) -> None:
         batches = [_take_asks(link) for link in links]
@@ -192,7 +221,7 @@ class Store:
 
     def _give_back(self, link: _Link, claim: Claim) -> None:
         link.account.settle(claim, 0, link.clock())
-        self.report(link.account, link.clock)
+        self._make_due(link)  # it may have been forgotten since
 
     def _decide_locally(self) -> None:
         for link in self._links.values():

@@ -42,12 +42,24 @@ _MIGRATIONS = (
         "ALTER TABLE usage ADD COLUMN estimated_requests INTEGER NOT NULL DEFAULT 0",
         "CREATE TABLE deployment (name TEXT PRIMARY KEY, value) WITHOUT ROWID",
     ),
+    (
+        """CREATE TABLE by_key (
+            day TEXT, tenant TEXT, member TEXT, model TEXT, key TEXT,
+            requests INTEGER, prompt_tokens INTEGER, cached_tokens INTEGER, output_tokens INTEGER,
+            estimated_requests INTEGER,
+            PRIMARY KEY (day, tenant, member, model, key)
+        ) WITHOUT ROWID""",
+        """INSERT INTO by_key SELECT day, tenant, member, model, '',
+            requests, prompt_tokens, cached_tokens, output_tokens, estimated_requests FROM usage""",
+        "DROP TABLE usage",
+        "ALTER TABLE by_key RENAME TO usage",
+    ),
 )
 FORMAT_VERSION = len(_MIGRATIONS)
 
 _ADD_ROW = """
-INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)
-ON CONFLICT (day, tenant, member, model) DO UPDATE
+INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
+ON CONFLICT (day, tenant, member, model, key) DO UPDATE
 SET requests = requests + excluded.requests, prompt_tokens = prompt_tokens + excluded.prompt_tokens,
     cached_tokens = cached_tokens + excluded.cached_tokens,
     output_tokens = output_tokens + excluded.output_tokens,
@@ -87,10 +99,11 @@ class InSqlite:
                 query = "SELECT DISTINCT day FROM usage WHERE day BETWEEN ? AND ?"
                 # A day at a time, since the proxy cannot write during a read.
                 for day in database.execute(query, (str(since), str(until))).fetchall():
-                    for row in database.execute(
-                        "SELECT * FROM usage WHERE day = ?", day
-                    ).fetchall():
-                        yield Row(*row[:4]), Counts(*row[4:])
+                    found = database.execute("SELECT * FROM usage WHERE day = ?", day)
+                    # Earlier formats lack the last of the names, and the last of the counts.
+                    num_names = [column[0] for column in found.description].index("requests")
+                    for row in found.fetchall():
+                        yield Row(*row[:num_names]), Counts(*row[num_names:])
 
     async def close(self) -> None:
         self._thread.shutdown(wait=False)

@@ -105,7 +105,7 @@ class InStore:
         additions: list[tuple[int, str, tuple[int, ...]]]
         additions = [(key("spent", t.period), t.account, tuple(s)) for t, s in batch.totals.items()]
         for row, counts in batch.rows.items():
-            name = orjson.dumps(row[1:]).decode()
+            name = orjson.dumps(row[1:] if row.key else row[1:-1]).decode()
             additions.append((key("usage", row.day), name, counts[:4]))
             # In a hash of its own, since the first release reads exactly four counts in a row.
             if counts.estimated_requests:

@@ -1,4 +1,8 @@
-"""Counts usage in memory, and saves it in batches from one task, off the request path."""
+"""Counts usage in memory, and saves it in batches from one task, off the request path.
+
+Callers can give any number of names, so memory is only a cache of what those have spent. The keeper
+has it all, and is asked before a name that is not in the cache is served.
+"""
 
 import asyncio
 import contextlib
@@ -6,14 +10,14 @@ import logging
 import secrets
 import sys
 import time
-from collections import Counter, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable
 from datetime import date
 from functools import partial
 from itertools import islice
 
 from kvgate.admission.messages import Usage
-from kvgate.settings import Tenant
+from kvgate.settings import Member, Mode, Tenant
 from kvgate.settings.members import member_account
 from kvgate.tenancy.usage.calendar import DAY_SECONDS, Calendar, day_at
 from kvgate.tenancy.usage.totals import (
@@ -32,10 +36,14 @@ from kvgate.tenancy.usage.totals import (
 log = logging.getLogger(__name__)
 
 SAVE_SECONDS = 1.0
-MAX_NAMES = 1000  # that requests give, for one tenant on one day
+MAX_NAMES = 10_000  # unlisted ones with rows of their own, for one tenant on one day
 OTHER_NAMES = "(other)"
+MAX_NEW_BUDGETS = 200_000  # that one tenant's names open in a day, which bounds the keeper's size
+MAX_UNSAVED_BUDGETS = 20_000  # of those, while the keeper is away
+MAX_CACHED_TOTALS = 30_000  # more than the requests that can be open at once have
 _MAX_BATCH = 500  # rows, and totals that nobody waits for: the store does nothing else meanwhile
 _CATCH_UP_SECONDS = 0.25  # requests wait this long for the keeper
+_FIRST_READ_SECONDS = 2.5  # or this long, where going on would forget all that is spent
 _NOTABLE_GAP_SECONDS = 60
 
 # Unlike `time.monotonic`, these go on while the machine sleeps.
@@ -62,10 +70,13 @@ class Meter:
         self._moves: list[tuple[str, str]] = []  # for the keeper, after a correction
         self._day_number, self._today = -1, ""
         self._names: defaultdict[str, set[str]] = defaultdict(set)  # today's, by tenant
-        self._rows: dict[tuple[Row, bool], Counts] = {}  # each with whether its member is named
+        self._num_new: Counter[str] = Counter()  # budgets that names have opened today, by tenant
+        self._num_unsaved: Counter[str] = Counter()  # that they have used since the last save
+        self._rows: dict[tuple[Row, str | None], Counts] = {}  # each with its member's account
         self._batch = Batch(0)  # on its way
         self._unsaved: dict[Total, Spent] = {}  # the sums of both
         self._saved: dict[Total, Spent] = {}  # as last read, of those that have a budget
+        self._cached_at: OrderedDict[Total, float] = OrderedDict()  # those of them not watched
         self._watched: list[tuple[str, Period]] = []
         self._watched_set: set[tuple[str, Period]] = set()
         self._next_watched = 0
@@ -86,6 +97,7 @@ class Meter:
         if (number := int(self.clock() // DAY_SECONDS)) != self._day_number:
             self._day_number, self._today = number, day_at(number * DAY_SECONDS)
             self._names.clear()
+            self._num_new.clear()
             current = {period.label(self._today) for period in Period}
             self._saved = {t: spent for t, spent in self._saved.items() if t.period in current}
         return self._today
@@ -115,17 +127,19 @@ class Meter:
         self._watched, self._watched_set = budgets, set(budgets)
 
     def add(self, tenant: Tenant, member: str, model: str, usage: Usage) -> None:
-        today, is_named = self.today, tenant.member is not None
-        if member and not is_named and member not in (names := self._names[tenant.name]):
-            if len(names) < MAX_NAMES:
-                names.add(member)
-            else:
-                member = OTHER_NAMES
+        today, account = self.today, None
+        member = tenant.member.name if tenant.member else member
+        is_kept = member in tenant.members or self._keeps_rows_of(tenant.name, member)
+        # A name with rows has totals too, so a budget that is set later counts what it has used.
+        has_tokens = usage.prompt_tokens + usage.output_tokens > 0
+        if has_tokens and (self._note_budget(tenant) or is_kept):
+            account = member_account(tenant.name, member)
+        key_name = (tenant.key and tenant.key.name) or ""
         cached_tokens = min(usage.cached_tokens or 0, usage.prompt_tokens)
         counts = Counts(
             1, usage.prompt_tokens, cached_tokens, usage.output_tokens, int(usage.is_estimate)
         )
-        key = Row(today, tenant.name, member, model), is_named
+        key = Row(today, tenant.name, member if is_kept else OTHER_NAMES, model, key_name), account
         self._rows[key] = counts.plus(self._rows.get(key, Counts()))
         _add_to_totals(self._unsaved, *key, counts)
 
@@ -140,7 +154,22 @@ class Meter:
         return self._held[account] + self._held_elsewhere.get(account, 0)
 
     def knows(self, total: Total) -> bool:
+        """Other proxies may have added to one that is not read again and again."""
+        if self.is_shared and (read_at := self._cached_at.get(total)) is not None:
+            return total in self._saved and self._steady_clock() - read_at < SAVE_SECONDS
         return total in self._saved
+
+    def has_room_for(self, member: Member) -> bool:
+        """A new name is turned away before an old one's budget is forgotten."""
+        if member.is_listed or not member.has_budget:
+            return True
+        total = self._longest_total(member)
+        if total not in self._saved and self.problem is None:
+            return True  # until it has been read
+        if self.spent(total).tokens:
+            return True
+        is_full = self.problem and self._num_unsaved[member.tenant] >= MAX_UNSAVED_BUDGETS
+        return not is_full and self._num_new[member.tenant] < MAX_NEW_BUDGETS
 
     def spent(self, total: Total) -> Spent:
         return self._saved.get(total, Spent()).plus(self._unsaved.get(total, Spent()))
@@ -150,9 +179,31 @@ class Meter:
         self._wanted.update(totals)
         if self.problem is None:
             self._wake.set()
+            is_first = any(t not in self._saved and not self._is_watched(t) for t in totals)
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_CATCH_UP_SECONDS):
+                async with asyncio.timeout(max(_CATCH_UP_SECONDS, is_first * _FIRST_READ_SECONDS)):
                     await self._next_save.wait()
+
+    def _keeps_rows_of(self, tenant: str, name: str) -> bool:
+        if name and len(names := self._names[tenant]) < MAX_NAMES:
+            names.add(name)
+        return not name or name in self._names[tenant]
+
+    def _note_budget(self, tenant: Tenant) -> bool:
+        """Whether a request is to count against a budget of its member's."""
+        member = tenant.member
+        if member is None or not member.has_budget:
+            return False
+        if tenant.mode is Mode.SHADOW and not self.has_room_for(member):
+            return False  # it was served although it would have been refused
+        total = self._longest_total(member)
+        self._num_new[tenant.name] += not self.spent(total).tokens
+        self._num_unsaved[tenant.name] += total not in self._unsaved
+        return True
+
+    def _longest_total(self, member: Member) -> Total:
+        period = Period.MONTH if member.tokens_per_month else Period.DAY
+        return Total(period.label(self.today), member.account)
 
     async def _run(self) -> None:
         is_last = False
@@ -173,21 +224,23 @@ class Meter:
 
     async def _save(self, *, reads_watched: bool = True) -> None:
         self._wake.clear()
+        self.newly_held.clear()
+        wanted, self._wanted = self._wanted, set()
         if not self.secret:
             # Nothing is written under a date before the kept calendar has been read.
             self._take(await self._keeper.save(Report(Batch(0), secrets.token_hex(32))))
         if not self._batch.rows:
             self._batch = self._next_batch()
-        batch, wanted, self._wanted = self._batch, self._wanted, set()
+        batch = self._batch
         wanted.update(t for t in batch.totals if t in self._saved or self._is_watched(t))
         if reads_watched:
             wanted.update(self._some_watched())
-        self.newly_held.clear()
         known = {total: self._saved.get(total, Spent()) for total in wanted}
         report = Report(batch, self.secret, self._calendar, self._moves, known, dict(self._held))
         reply = await self._keeper.save(report)
         self._moves = []
-        self._saved |= reply.totals
+        self._remember(reply.totals)
+        self._num_unsaved.clear()
         self._held_elsewhere = reply.held_elsewhere
         for total, spent in batch.totals.items():
             self._unsaved[total] = self._unsaved.get(total, Spent()).plus(spent, -1)
@@ -200,6 +253,15 @@ class Meter:
             log.info("Usage is being saved again.")
         self.problem = None
         self._take(reply)
+
+    def _remember(self, totals: dict[Total, Spent]) -> None:
+        self._saved |= totals
+        for total in totals:
+            self._cached_at.pop(total, None)
+            if not self._is_watched(total):
+                self._cached_at[total] = self._steady_clock()
+        while len(self._cached_at) > MAX_CACHED_TOTALS:
+            self._saved.pop(self._cached_at.popitem(last=False)[0], None)
 
     def _take(self, reply: Reply) -> None:
         """Takes on the keeper's secret, and brings the calendar up to date."""
@@ -228,8 +290,8 @@ class Meter:
         self._calendar, self._read_at = calendar, self._steady_clock()
         shift = date.fromisoformat(self.today) - date.fromisoformat(old_day)
         self._rows = {
-            (row._replace(day=str(date.fromisoformat(row.day) + shift)), is_named): counts
-            for (row, is_named), counts in self._rows.items()
+            (row._replace(day=str(date.fromisoformat(row.day) + shift)), account): counts
+            for (row, account), counts in self._rows.items()
         }
         self._unsaved = {}
         for key, counts in self._rows.items():
@@ -266,9 +328,9 @@ def _is_notable(calendar: Calendar) -> bool:
     return abs(calendar.clock - calendar.now) > _NOTABLE_GAP_SECONDS
 
 
-def _add_to_totals(totals: dict[Total, Spent], row: Row, is_named: bool, counts: Counts) -> None:
+def _add_to_totals(totals: dict[Total, Spent], row: Row, own: str | None, counts: Counts) -> None:
     spent = Spent(counts.prompt_tokens + counts.output_tokens, counts.cached_tokens)
-    for account in (row.tenant, member_account(row.tenant, row.member))[: 1 + is_named]:
+    for account in (row.tenant, own) if own else (row.tenant,):
         for period in Period:
             total = Total(period.label(row.day), account)
             totals[total] = spent.plus(totals.get(total, Spent()))

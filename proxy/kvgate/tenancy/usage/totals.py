@@ -46,6 +46,7 @@ class Row(NamedTuple):
     tenant: str
     member: str  # empty if the caller gave no name
     model: str
+    key: str = ""  # its name in the settings
 
 
 class Counts(NamedTuple):
@@ -60,7 +61,7 @@ class Counts(NamedTuple):
 
 
 class Total(NamedTuple):
-    """Rows are also summed for each tenant and named member, so that a budget is one read."""
+    """Rows are also summed for each tenant and member, so that a budget is one read."""
 
     period: str  # a `Period`'s label
     account: str
