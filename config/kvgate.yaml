@@ -45,9 +45,11 @@ tenants:
     #max_token_gap_ms: 30  # the mean time between its streams' tokens; about 50 if not set
     requests_per_minute: 600
     tokens_per_minute: 200_000
+    #member_header: X-OpenWebUI-User-Email  # names the person behind a chat UI's one key
+    #member_defaults: {requests_per_minute: 20, tokens_per_day: 500_000}  # for each person
 
   coding:
-    api_keys: [sk-example-coding]
+    api_keys: [{key: sk-example-coding, name: laptops}]  # `expires: 2027-03-01` gives it an end
     on_context_overflow: clamp  # coding agents ask for the whole window as output
     max_wait_seconds: 60  # with neither wait set, its requests would queue for up to 9 minutes
     standing_wait_seconds: 60  # a turn is worth waiting for, also under lasting overload

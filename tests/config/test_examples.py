@@ -1,6 +1,7 @@
 """The files in config/ that an operator copies: they fit their schemas, and kvgate loads them."""
 
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,10 +10,12 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from kvgate.settings import load_settings
+from kvgate.cli.process import EXIT_BAD_INPUT
+from kvgate.settings import Settings, load_settings
 
 CONFIG = Path(__file__).parents[2] / "config"
 COMPOSE = CONFIG / "compose.yaml"
+UNIT = CONFIG / "kvgate.service"
 RESOURCES = {
     f"{resource['kind']}/{resource['metadata']['name']}": resource
     for path in sorted((CONFIG / "kubernetes").glob("*.yaml"))
@@ -99,6 +102,35 @@ def test_the_autoscaler_scales_vllm_with_a_behaviour_that_kubernetes_accepts():
         },
     }
     kubernetes_validate.validate(autoscaler, KUBERNETES_VERSION, strict=True)
+
+
+def test_the_pod_monitor_finds_the_proxies_under_the_job_that_the_alerts_name():
+    monitor = CONFIG / "kubernetes" / "monitoring" / "podmonitor.yaml"
+    spec = yaml.safe_load(monitor.read_text())["spec"]
+    pod = RESOURCES["Deployment/kvgate"]["spec"]["template"]
+    labels, (container,) = pod["metadata"]["labels"], pod["spec"]["containers"]
+    assert spec["selector"]["matchLabels"] == labels
+    alerts = (CONFIG / "monitoring" / "alerts.yaml").read_text()
+    assert f'up{{job="{labels[spec["jobLabel"]]}"}}' in alerts
+    ports = {port["name"]: port["containerPort"] for port in container["ports"]}
+    assert [ports[each["port"]] for each in spec["podMetricsEndpoints"]] == [Settings().admin.port]
+
+
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="systemd is not installed")
+@pytest.mark.parametrize(("key", "is_sound"), [("KillMode", True), ("KilMode", False)])
+def test_systemd_has_no_complaint_about_the_unit(tmp_path, key, is_sound):
+    text = UNIT.read_text().replace("/opt/kvgate/bin", str(Path(sys.executable).parent))
+    (unit := tmp_path / UNIT.name).write_text(text.replace("KillMode", key))
+    result = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, text=True)
+    # A key that it does not know is only a warning.
+    assert (result.returncode == 0 and UNIT.name not in result.stderr) == is_sound, result.stderr
+
+
+def test_the_unit_allows_for_a_drain_and_for_every_connection():
+    values, settings = dict(re.findall(r"(?m)^(\w+)=(.*)", UNIT.read_text())), Settings()
+    assert int(values["TimeoutStopSec"]) > settings.timeouts.drain_seconds
+    assert int(values["LimitNOFILE"]) > 2 * settings.max_connections
+    assert int(values["RestartPreventExitStatus"]) == EXIT_BAD_INPUT
 
 
 @pytest.mark.parametrize("name", ["vllm", "kvgate-store"])

@@ -23,7 +23,11 @@ ConfigFile = Annotated[
 
 
 def read_settings(
-    config: Path | None, upstreams: list[str] | None, **sections: dict[str, Any]
+    config: Path | None,
+    upstreams: list[str] | None,
+    absent: set[str] | None = None,
+    /,
+    **sections: dict[str, Any],
 ) -> "Settings":
     """Settings with at least one upstream. In `sections`, None is a flag that was not given."""
     from kvgate.settings import SettingsError, load_settings
@@ -32,7 +36,7 @@ def read_settings(
     for name, section in sections.items():
         if given := {key: value for key, value in section.items() if value is not None}:
             overrides[name] = given
-    settings = load_settings(config, overrides)
+    settings = load_settings(config, overrides, absent)
     if not settings.upstreams:
         raise SettingsError(
             "no vLLM server is named: give --upstream http://127.0.0.1:8000, or list upstreams in "

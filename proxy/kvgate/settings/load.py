@@ -23,14 +23,20 @@ _GUARDING_KEYS = ("tenants", "tenant_defaults", "limits", "admin", "store", "sta
 Tree = dict[str, Any]
 
 
-def load_settings(path: Path | None, overrides: Tree | None = None) -> Settings:
-    """`overrides` has the file's shape. Entries merge key by key, and a list replaces a list."""
+def load_settings(
+    path: Path | None, overrides: Tree | None = None, absent: set[str] | None = None
+) -> Settings:
+    """`overrides` has the file's shape. Entries merge key by key, and a list replaces a list.
+
+    With `absent`, secrets and files that only the proxy's own machine may have are added to it, in
+    place of an error. Such settings are for checking, and not for serving.
+    """
     file = read_file(path) if path else Document("settings", {})
     variables, flags = _read_environment(), overrides or {}
     data = _merge(_merge(file.data, variables), flags)
     try:
-        context = {"folder": path.parent if path else Path(), "secret_files": set()}
-        return validated(data, context)
+        folder = path.parent if path else Path()
+        return validated(data, {"folder": folder, "secret_files": set(), "absent": absent})
     except ValidationError as error:
         faults = [explain(details, Settings) for details in error.errors()]
     # A list whose only item is bad is also reported as too short: keep the cause alone.

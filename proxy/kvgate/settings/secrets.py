@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, SecretStr, ValidationInfo
 
 from kvgate.settings.source import decode
-from kvgate.settings.values import locate
+from kvgate.settings.values import is_excused, locate
 
 
 def key_digest(key: str) -> str:
@@ -26,7 +26,7 @@ def resolve(value: Any, info: ValidationInfo) -> str:
     kind, _, target = text.partition(":")
     match kind.lower():
         case "env":
-            return _from_environment(target.strip())
+            return _from_environment(target.strip(), info)
         case "file":
             return _from_file(target.strip(), info)
     if not text:
@@ -36,11 +36,13 @@ def resolve(value: Any, info: ValidationInfo) -> str:
     return value or ""
 
 
-def _from_environment(name: str) -> str:
+def _from_environment(name: str, info: ValidationInfo) -> str:
     if secret := os.environ.get(name, "").strip():
         return secret
     # What does not look like a variable's name may be the secret itself.
     shown = name if re.fullmatch(r"[A-Z_][A-Z0-9_]*", name) else "that it names"
+    if shown == name and is_excused(f"env:{name}", info):
+        return _stand_in(name)
     raise ValueError(f"the variable {shown} is {'empty' if name in os.environ else 'not set'}")
 
 
@@ -50,12 +52,19 @@ def _from_file(name: str, info: ValidationInfo) -> str:
     try:
         secret = decode(path.read_bytes()).strip()
     except OSError as error:
+        if is_excused(f"file:{path}", info):
+            return _stand_in(str(path))
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeError:
         raise ValueError(f"{path} is not text") from None
     if not secret:
         raise ValueError(f"{path} is empty")
     return secret
+
+
+def _stand_in(source: str) -> str:
+    """Passes for a key and for a store's URL. One source has one, so a shared key is found."""
+    return f"unix:///{key_digest(source)}"
 
 
 def _trimmed(value: Any, info: ValidationInfo) -> str:

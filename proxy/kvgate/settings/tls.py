@@ -29,10 +29,12 @@ class Tls(Section):
 
     @model_validator(mode="after")
     def _load(self, info: ValidationInfo) -> Self:
-        files = filter(None, (self.ca_file, self.cert_file, self.key_file))
+        files = list(filter(None, (self.ca_file, self.cert_file, self.key_file)))
         (info.context or {}).get("secret_files", set()).update(files)
         if self.key_file and not self.cert_file:
             raise ValueError("has a key_file, which needs a cert_file")
+        if set(map(str, files)) & ((info.context or {}).get("absent") or set()):
+            return self
         try:
             self._context = ssl.create_default_context(cafile=self.ca_file)
         except OSError:

@@ -127,11 +127,21 @@ def locate(path: str | Path, info: ValidationInfo) -> Path:
         raise ValueError("starts with a ~ that names no home folder") from None
 
 
-def _existing_file(path: Path, info: ValidationInfo) -> Path:
-    path = locate(path, info)
+def is_excused(what: str, info: ValidationInfo) -> bool:
+    """Whether this may be absent, since the settings are only being checked. If so, it is noted."""
+    if (absent := (info.context or {}).get("absent")) is not None:
+        absent.add(what)
+    return absent is not None
+
+
+def _existing_file(given: Path, info: ValidationInfo) -> Path:
+    path = locate(given, info)
     try:
         path.open("rb").close()
     except OSError as error:
+        # A file that is named from the settings' folder travels with them.
+        if given.expanduser().is_absolute() and is_excused(str(path), info):
+            return path
         raise ValueError(f"cannot read {str(path)[:200]!r}: {error.strerror}") from None
     return path
 

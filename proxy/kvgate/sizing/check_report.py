@@ -1,6 +1,6 @@
 """The result of `kvgate check`, as JSON and for people."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import asdict
 from typing import Any
 
@@ -14,6 +14,11 @@ _WINDOW_NOTE = (
     "A shorter --max-model-len helps vLLM start and guards against huge requests. It frees little: "
     "the cache is paged, so a request holds only the tokens that it has."
 )
+_VERDICTS = {
+    True: "kvgate can serve.",
+    False: "kvgate could not serve.",
+    None: "Nothing was contacted.",
+}
 
 
 def report(checkups: list[Checkup], configured_models: Collection[str]) -> dict[str, Any]:
@@ -26,6 +31,17 @@ def report(checkups: list[Checkup], configured_models: Collection[str]) -> dict[
             for name, finding in (*findings, *_unknown_models(checkups, configured_models))
         ],
     }
+
+
+def offline_report() -> dict[str, Any]:
+    """Whether kvgate can serve is not known."""
+    return {"can_serve": None, "upstreams": [], "findings": []}
+
+
+def with_findings(result: dict[str, Any], findings: Iterable[Finding]) -> dict[str, Any]:
+    """For those that concern no upstream."""
+    added = [{"upstream": None, **asdict(finding)} for finding in findings]
+    return result | {"findings": [*result["findings"], *added]}
 
 
 def render(result: dict[str, Any]) -> str:
@@ -42,7 +58,7 @@ def render(result: dict[str, Any]) -> str:
         place = f" at {finding['upstream']}" if finding["upstream"] else ""
         lines.append(f"  {finding['code']}{place}")
         lines += [paragraph(finding[part], "    ") for part in ("evidence", "advice")]
-    lines += ["", "kvgate can serve." if result["can_serve"] else "kvgate could not serve."]
+    lines += ["", _VERDICTS[result["can_serve"]]]
     return "\n".join(lines)
 
 

@@ -42,6 +42,9 @@ class Code(StrEnum):
     REMOTE_COUNTING = "remote_counting"
     UNKNOWN_MODEL = "unknown_model"
     CANNOT_SERVE = "cannot_serve"
+    KEY_EXPIRING = "key_expiring"
+    KEY_EXPIRED = "key_expired"
+    NOT_CHECKED = "not_checked"
 
 
 @dataclass(frozen=True, slots=True)
