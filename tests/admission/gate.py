@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from kvgate.admission import (
     Admission,
+    Pause,
     PoolSpec,
     Reading,
     Refuse,
@@ -33,6 +34,7 @@ class Gate:
         self.started = {}
         self.refused = {}
         self.slices = []
+        self.paused = []  # that have been asked to
         self._reading = Reading(None, 0, 0, 0, 0, 0, 0, 0, 0, 0)
         self._num_sent = 0
 
@@ -53,6 +55,8 @@ class Gate:
             for decision in decisions:
                 if isinstance(decision, Refuse):
                     self.refused[decision.request] = decision.refusal
+                if isinstance(decision, Pause):
+                    self.paused.append(decision.request)
                 if isinstance(decision, Slice):
                     self.slices.append(decision)
                 if isinstance(decision, Start):

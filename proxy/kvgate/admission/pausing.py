@@ -15,13 +15,14 @@ from collections.abc import Callable, Iterable
 
 from kvgate.admission.engine.run import Run
 from kvgate.admission.engine.state import EngineState
-from kvgate.admission.messages import Limit
+from kvgate.admission.messages import Limit, Priority
 from kvgate.admission.selection import Selection, Shortage
 
 # Paused answers are kept in kvgate's memory. All of a model's may fill its caches this many times.
 MAX_PAUSED_CACHES = 2.0
 # From one scrape to the next, and then until an answer has stopped.
 REACTION_SECONDS = 0.5
+SPARE_SHARE = 0.04  # of a cache: the next requests will soon use this much
 
 Plan = tuple[EngineState, list[Run]]
 
@@ -43,11 +44,15 @@ def to_make_room(selection: Selection) -> Plan | None:
 
 
 def before_preemption(engine: EngineState, now: float) -> list[Run]:
-    """Among equals, a preemption is as good as a pause, and may yet be avoided."""
+    """vLLM would stop whoever came last, and start nobody until that one has its room back.
+
+    Among equals that is as good as a pause, and may yet be avoided. But batch work always gives
+    way, since anything that comes next outranks it.
+    """
     ledger, pausable = engine.ledger, engine.pausable
     if not engine.capacity or engine.fullness < 0.5 or pausable.is_room_coming(now):
         return []
-    top = min((run.ticket.rank for run in ledger.runs.values()), default=0)
+    top = min([Priority.STANDARD.rank, *(run.ticket.rank for run in ledger.runs.values())])
     is_protecting = engine.compute.pace.num_streams > 0
     offers = [
         each for each in pausable.of_others(None) if is_protecting or each[0].ticket.rank > top
@@ -58,7 +63,7 @@ def before_preemption(engine: EngineState, now: float) -> list[Run]:
     needed = ledger.footprint.per_prefill_token * growth - (1 - engine.fullness) * engine.capacity
     needed += engine.seats.room_up_to(max(run.ticket.rank for run, _ in offers) - 1)
     chosen = []
-    for run, room in _cheapest_first(offers):
+    for run, room in _cheapest_first(offers, engine, needed):
         if needed > 0:
             chosen.append(run)
             needed -= room
@@ -77,19 +82,20 @@ def _enough(selection: Selection, engine: EngineState, shortage: Shortage) -> li
     match, engines = selection.look_up(ticket).matches[engine], selection.engines.available
     holding: Callable[[str], float]
     if shortage.limit is Limit.SEQUENCES:
-        offers = [(run, 1.0) for run, _ in offers]
+        offers = [(run, 1.0) for run, _ in sorted(offers, key=_least_tokens)]
         needed = engine.missing_slots(ticket, shortage.kept)
         wanted, whole = float(request.num_sequences), sum(e.ledger.num_sequences for e in engines)
         holding = lambda name: queues[name].num_running  # noqa: E731
     else:
         needed = engine.missing_room(ticket, match, shortage.kept, selection.now)
+        offers = _cheapest_first(offers, engine, needed)
         wanted, whole = engine.ledger.new_room(ticket, match), selection.engines.capacity
         holding = lambda name: sum(e.ledger.tenant_room(name) for e in engines)  # noqa: E731
 
     # No tenant is left with less than the one that it gives way to, so they cannot trade places.
     claim = (holding(request.tenant) + wanted) / policy.weight
     chosen, given = [], Counter[str]()
-    for run, amount in _cheapest_first(offers):
+    for run, amount in offers:
         if needed <= 0:
             break
         theirs = run.ticket.profile.policy
@@ -102,9 +108,25 @@ def _enough(selection: Selection, engine: EngineState, shortage: Shortage) -> li
     return chosen if needed <= 0 else []
 
 
-def _cheapest_first(offers: Iterable[tuple[Run, float]]) -> list[tuple[Run, float]]:
-    """The lowest class, and there the shortest context: it has the most growth ahead of it, too."""
-    return sorted(offers, key=lambda each: (-each[0].ticket.rank, _own_tokens(each[0])))
+def _cheapest_first(
+    offers: Iterable[tuple[Run, float]], engine: EngineState, needed_room: float
+) -> list[tuple[Run, float]]:
+    """The lowest class, and there the longest context that is not much more than is needed.
+
+    Each token that is freed is one to compute again, so only freeing too much costs more. Short of
+    that, long contexts make for fewer pauses, and are nearer to their end when they return.
+    """
+    most = max(0.0, needed_room) + SPARE_SHARE * engine.capacity
+
+    def order(offer: tuple[Run, float]) -> tuple[int, float]:
+        run, room = offer
+        return -run.ticket.rank, room if room > most else -room
+
+    return sorted(offers, key=order)
+
+
+def _least_tokens(offer: tuple[Run, float]) -> tuple[int, float]:
+    return -offer[0].ticket.rank, _own_tokens(offer[0])
 
 
 def _own_tokens(run: Run) -> float:

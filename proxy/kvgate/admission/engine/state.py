@@ -13,7 +13,16 @@ from kvgate.admission.engine.prefix_tree import Match
 from kvgate.admission.engine.run import Run
 from kvgate.admission.engine.seats import Seats
 from kvgate.admission.engine.sequence_cap import SequenceCap
-from kvgate.admission.messages import EngineStatus, Limit, PoolSpec, Reading, Slice, Start, Usage
+from kvgate.admission.messages import (
+    EngineStatus,
+    Limit,
+    PoolSpec,
+    Priority,
+    Reading,
+    Slice,
+    Start,
+    Usage,
+)
 from kvgate.admission.ticket import Ticket
 
 PROGRESS_SECONDS = 0.1  # how old the answers' progress may be when a decision uses it
@@ -235,7 +244,9 @@ class EngineState:
             missing = ledger.new_room(ticket, match) - self.capacity + foreign
             return Limit.KV_CACHE if missing > 0 else Limit.NOTHING, missing
         room = min(self.capacity - foreign, self.capacity * self.share)
-        room *= 1 - self.cache.margin.share - kept.interactive_share
+        # Room that pauses can free for interactive requests need not be kept for them.
+        freeable = self.pausable.room_below(Priority.INTERACTIVE.rank) / self.capacity
+        room *= 1 - self.cache.margin.share - max(0.0, kept.interactive_share - freeable)
         room -= self.cache.error_room(now)
         seats = kept.seated_room
         if ledger.worst_case_room(ticket, match) + seats <= room:
