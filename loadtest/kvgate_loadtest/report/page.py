@@ -1,6 +1,7 @@
 """Runs side by side in one HTML page, which has no scripts and loads nothing."""
 
 from importlib.resources import files
+from itertools import chain, islice, zip_longest
 
 import jinja2
 
@@ -11,6 +12,7 @@ from kvgate_loadtest.report.verdict import Runs, Verdict
 
 _NUM_COLOURS = 8
 _NUM_ENTRIES_SHOWN = 20
+_WORST_FIRST = ("fault", "gave up", "refused", "slow")
 
 
 def render(named: Runs, verdict: Verdict) -> str:
@@ -25,9 +27,9 @@ def render(named: Runs, verdict: Verdict) -> str:
         workloads=list(dict.fromkeys(record.plan.workload.name for record in records)),
         verdict=verdict,
         objectives=list({record.plan.objective for record in records}),
-        overall=tables.overall_rows(records, ranked=verdict.comparable),
+        overall=tables.overall_rows(records, ranked=verdict.ranks_totals),
         by_tenant={
-            tenant: tables.result_rows([(r, tenant) for r in records], ranked=verdict.comparable)
+            tenant: tables.result_rows([(r, tenant) for r in records], ranked=verdict.ranks_totals)
             for tenant in (tenants if len(tenants) > 1 else [])
         },
         setup=tables.setup_rows(records),
@@ -53,9 +55,15 @@ def _template() -> jinja2.Template:
 
 
 def _worst(record: Record) -> list[Entry]:
-    """Faults first, then the longest waits and stalls."""
+    """The worst of each bad fate. They take turns for a place, so that no fate hides another."""
 
-    def badness(entry: Entry) -> tuple[bool, float]:
-        return entry.is_fault, max(plots.wait_seconds(entry), entry.stall)
+    def seconds(entry: Entry) -> float:
+        return max(plots.wait_seconds(entry), entry.stall)
 
-    return sorted(record.requests, key=badness, reverse=True)[:_NUM_ENTRIES_SHOWN]
+    by_fate: dict[str, list[Entry]] = {name: [] for name in _WORST_FIRST}
+    for entry in sorted(record.requests, key=seconds, reverse=True):
+        if (name := plots.fate(entry, record.plan.objective)) in by_fate:
+            by_fate[name].append(entry)
+    turns = filter(None, chain.from_iterable(zip_longest(*by_fate.values())))
+    chosen = islice(turns, _NUM_ENTRIES_SHOWN)
+    return sorted(chosen, key=lambda e: _WORST_FIRST.index(plots.fate(e, record.plan.objective)))

@@ -7,6 +7,7 @@ from operator import attrgetter
 
 from kvgate_loadtest.load.plan import Questions, Source, Sweep, Trace
 from kvgate_loadtest.load.record import Record
+from kvgate_loadtest.load.sweep import is_past_the_knee
 from kvgate_loadtest.report.figures import TIE
 
 Runs = dict[str, Record]  # by name
@@ -17,10 +18,15 @@ class Verdict:
     sentence: str  # empty for a single run
     obstacles: tuple[str, ...] = ()  # what makes the runs not comparable
     hint: str = ""
+    has_like_totals: bool = True  # sweeps that end at different steps have not
 
     @property
     def comparable(self) -> bool:
         return not self.obstacles
+
+    @property
+    def ranks_totals(self) -> bool:
+        return self.comparable and self.has_like_totals
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,9 +72,12 @@ def _finish_seconds(record: Record) -> float | None:
 
 
 # In order: the first on which runs differ decides.
-_MEASURES = (
+_STEP_MEASURES = (
     _Measure(_wrong_share, "a smaller share of wrong answers", ".1%", -1),
     _Measure(_best_throughput, "more output tokens a second at its best step"),
+)
+_MEASURES = (
+    *_STEP_MEASURES,
     _Measure(lambda record: record.summary.good_tokens, "more tokens of goodput"),
     _Measure(_lost, "fewer lost requests", sign=-1),
     _Measure(_finish_seconds, "fewer seconds to finish", ".1f", -1, 0.05, 0.5),
@@ -94,18 +103,24 @@ def judge(runs: Runs) -> Verdict:
         return Verdict("These runs are not comparable, so none is marked as best.", obstacles, hint)
     if not any(record.summary.ok for record in runs.values()):
         return Verdict("No run was better: none served a request.")
-    return Verdict(_ranking(runs))
+    if hint := _last_shared_step(runs):
+        sentence = _ranking(runs, _STEP_MEASURES)
+        tie = "No run was clearly better: their best steps are close."
+        return Verdict(sentence or tie, hint=hint, has_like_totals=False)
+    tie = "No run was clearly better: goodput, lost requests and latencies are all close."
+    return Verdict(_ranking(runs, _MEASURES) or tie)
 
 
-def _ranking(runs: Runs) -> str:
+def _ranking(runs: Runs, measures: Sequence[_Measure]) -> str:
+    """Empty if none leads."""
     leaders, lead = list(runs), None
-    for measure in _MEASURES:
+    for measure in measures:
         beaten = [n for n in leaders if any(measure.leads(runs[m], runs[n]) for m in leaders)]
         if beaten:
             leaders = [name for name in leaders if name not in beaten]
             lead = measure, beaten
     if lead is None:
-        return "No run was clearly better: goodput, lost requests and latencies are all close."
+        return ""
     measure, beaten = lead
 
     def score(name: str) -> float:
@@ -120,7 +135,7 @@ def _ranking(runs: Runs) -> str:
         verb = "was best" if len(leaders) == 1 else "were best, and close"
         names = " and ".join(map(_quoted, leaders))
         sentence = f"{names} {verb}, ahead of {_quoted(rival)} with {reason}"
-    for measure in _MEASURES:  # a win must not hide its price
+    for measure in measures:  # a win must not hide its price
         if measure.leads(runs[rival], runs[winner]):
             price = measure.text(runs[rival], runs[winner])
             return f"{sentence}, though {_quoted(rival)} had {price}."
@@ -150,7 +165,8 @@ def _obstacles(runs: Runs) -> Iterator[str]:
             for obstacle in flag(name, attrgetter(f"plan.workload.{name}"))
         ]
         yield from options or _file_obstacles(runs)
-        yield from differing("The sweeps end at different steps", _last_step)
+        if not all(record.steps and _was_free(record, records) for record in records):
+            yield from differing("The sweeps end at different steps", _last_step)
     yield from differing(
         "Plain replies have no early first token and no stalls, as streams do",
         lambda record: "plain" if record.plan.plain else "streamed",
@@ -160,6 +176,13 @@ def _obstacles(runs: Runs) -> Iterator[str]:
     for name, record in runs.items():
         if record.interrupted:
             yield f"{_quoted(name)} was interrupted."
+
+
+def _was_free(sweep: Record, sweeps: Sequence[Record]) -> bool:
+    """Whether it found its plateau, or could have gone as far as any of the others did."""
+    workload, furthest = sweep.plan.workload, max(s.concurrency for r in sweeps for s in r.steps)
+    has_room = isinstance(workload, Sweep) and workload.concurrency >= furthest
+    return has_room or is_past_the_knee(sweep.steps)
 
 
 def _replay_the_same(records: Sequence[Record]) -> bool:
@@ -197,8 +220,9 @@ def _last_shared_step(runs: Runs) -> str:
         return ""
     texts = {name: f"{rate[max(shared)]:,.0f}" for name, rate in rates.items()}
     return (
-        f"Compare them step by step. At a concurrency of {max(shared)}, the highest that they "
-        f"share, output tokens a second were {_listed(texts)}."
+        "They end at different steps, so compare their steps and not their totals. At a "
+        f"concurrency of {max(shared)}, the highest that they share, output tokens a second were "
+        f"{_listed(texts)}."
     )
 
 

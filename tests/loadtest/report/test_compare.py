@@ -1,5 +1,6 @@
 """What a comparison says, in the terminal and in a browser."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,8 @@ from tests.telemetry.browser import CHROMIUM, Tab, chromium
 
 FIRST_RELEASE = read_record(Path(__file__).parents[1] / "load" / "record_v1.json")
 MARKUP = "[/bold]<img src=x>"
+NUM_LINES = """(range => (range.selectNode(node.lastChild), range.getClientRects().length))
+    (document.createRange())"""
 
 
 def served(count, ttft=0.1, ended=10, tenant="chat", **more):
@@ -112,6 +115,28 @@ def test_a_record_of_the_first_release_is_ranked_though_it_lacks_figures():
     assert "fewer lost requests (0 against 1)" in judge({"a": FIRST_RELEASE, "b": newer}).sentence
 
 
+CAPPED = sweep(9, 15, 20, concurrency=4)
+
+
+def test_sweeps_with_the_same_options_are_ranked_wherever_they_stop(load):
+    printed, page = compare(load, sweep(9, 20, 20, 20), sweep(5, 9, 16, 30, 30, 30))
+    for text in (" ".join(printed.split()), page):
+        assert '"b" was better than "a", with more output tokens a second at its best step' in text
+        assert "At a concurrency of 8, the highest that they share" in text
+        assert "not comparable" not in text
+    assert 'class="best"' not in page, "the longer sweep's totals would win by its length"
+    alike = {"a": sweep(9, 20, 20, 20), "b": sweep(5, 9, 20, 20, 20)}
+    assert judge(alike).sentence == "No run was clearly better: their best steps are close."
+
+
+def test_the_worst_requests_are_of_every_bad_fate_and_never_good(load):
+    entries = served(50, ttft=4) + served(50, ttft=30) + refused(3, "queue_full")
+    page = compare(load, run(entries), run())[1]
+    fates = re.findall(r'<tr><th><span class="key ([a-z-]+)">', page)
+    assert fates == ["refused"] * 3 + ["slow"] * 17
+    assert "b</span>: every request was good." in page
+
+
 def test_the_terminal_and_the_page_give_the_verdict(load):
     printed, page = compare(load, run(served(5)), run())
     for text in (printed, page):
@@ -123,8 +148,8 @@ def test_the_terminal_and_the_page_give_the_verdict(load):
 @pytest.mark.parametrize(
     ("one", "other", "words"),
     [
-        (sweep(9, 20, 20), sweep(5, 6, 7, 8), 'different steps: a concurrency of 4 in "a", a conc'),
-        (sweep(9, 20, 20), sweep(5, 6, 7, 8), 'output tokens a second were 20 in "a", 7 in "b"'),
+        (CAPPED, sweep(5, 6, 7, 8), 'different steps: a concurrency of 4 in "a", a conc'),
+        (CAPPED, sweep(5, 6, 7, 8), 'output tokens a second were 20 in "a", 7 in "b"'),
         (sweep(9), sweep(), 'no step in "b"'),
         (run(served(5), plain=True), run(), 'plain in "a", streamed in "b"'),
         (run(served(5)), run(workload="overload"), 'light in "a", overload in "b"'),
@@ -212,4 +237,7 @@ async def test_every_run_and_reason_is_in_view_on_a_phone(load):
                 rows = [row[:3] for row in await tab.rows(".scroll:has(.figures)")]
                 assert ["Refused: budget_exceeded", "0", "7"] in rows
                 assert [f"Refused: {MARKUP}", "0", "1"] in rows
+            for width in (320, 700, 1280):
+                await tab.emulate(width)
+                assert set(await tab.each(".worst :is(.key, .tenant)", NUM_LINES)) == {1}
             assert tab.faults == []
