@@ -1,6 +1,7 @@
 # Prometheus alert rules. The thresholds are starting points. See docs/monitoring.md.
 groups:
   - name: kvgate
+    interval: 5s
     rules:
       - alert: KvgateDown
         expr: up{job="kvgate"} == 0 or absent(up{job="kvgate"})
@@ -39,6 +40,26 @@ groups:
           summary: "{{ $value | humanizePercentage }} of requests for {{ $labels.model }} fail."
           description: The request log names the outcome and the replica.
 
+      # Neither a tenant nor a model is known for these, so no other rule sees them.
+      - alert: KvgateKeysRejected
+        expr: |
+          sum by (job) (rate(kvgate_requests_total{outcome="invalid_api_key"}[2m]))
+          / sum by (job) (rate(kvgate_requests_total[2m])) > 0.5
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests have no valid key."
+          description: Check that the callers' keys are among a tenant's api_keys, and have not expired.
+
+      # The proxy has already waited to see whether it lasts, and leaves out waits that a tenant agreed to.
+      - alert: KvgateOverloaded
+        expr: |
+          max by (job, tenant) (kvgate_oldest_wait_seconds and on (job, instance, tenant) kvgate_overloaded == 1)
+        labels: {severity: warning}
+        annotations:
+          summary: 'The service is overloaded for {{ $labels.tenant }}, whose oldest request has waited {{ printf "%.0f" $value }} s in kvgate.'
+          description: The status page says what is short. Add a replica, or give less important work a batch tenant or a quota.
+
       - alert: KvgateShedding
         expr: |
           sum by (job, model) (rate(kvgate_requests_total{outcome=~"queue_full|wait_too_long|queue_timeout"}[5m]))
@@ -58,7 +79,6 @@ groups:
           summary: 'Interactive requests for {{ $labels.model }} wait about {{ printf "%.1f" $value }} s.'
           description: The status page says what limits admission. Add a replica, or move a tenant to a lower priority.
 
-      # A standard tenant that sets no waits is queued, so its overload shows here and not as refusals.
       - alert: KvgateLongQueue
         expr: max by (job, model) (avg_over_time(kvgate_predicted_wait_seconds{priority="standard"}[5m])) > 15
         for: 10m

@@ -2,7 +2,7 @@
 #
 #     prometheus --config.file config/monitoring/prometheus.yaml
 global:
-  scrape_interval: 15s
+  scrape_interval: 10s
   evaluation_interval: 15s
 
 rule_files: [alerts.yaml]

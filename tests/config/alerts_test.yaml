@@ -63,6 +63,34 @@ tests:
           - {labels: '{alertname="KvgateRequestsFailing", model="failing"}', value: 1}
           - {labels: '{alertname="KvgateShedding", model="busy"}', value: 1}
 
+  - name: overload is reported at once with its true wait, and a wait that was agreed is not
+    interval: 1m
+    input_series:
+      - {series: 'kvgate_oldest_wait_seconds{tenant="chat", model="a"}', values: 0 99}
+      - {series: 'kvgate_oldest_wait_seconds{tenant="chat", model="b"}', values: 0 0}
+      - {series: 'kvgate_overloaded{tenant="chat"}', values: 0 1}
+      - {series: 'kvgate_oldest_wait_seconds{tenant="batch", model="a"}', values: 300 360}
+      - {series: 'kvgate_overloaded{tenant="batch"}', values: 0 0}
+    alert_rule_test:
+      - eval_time: 1m
+        alertname: KvgateOverloaded
+        exp_alerts:
+          - exp_labels: {severity: warning, tenant: chat}
+            exp_annotations:
+              summary: The service is overloaded for chat, whose oldest request has waited 99 s in kvgate.
+              description: The status page says what is short. Add a replica, or give less important work a batch tenant or a quota.
+
+  - name: most callers have a bad key, and a few strangers do not count
+    interval: 1m
+    input_series:
+      - {series: 'kvgate_requests_total{job="most", outcome="invalid_api_key"}', values: 0+50x9}
+      - {series: 'kvgate_requests_total{job="few", outcome="invalid_api_key"}', values: 0+5x9}
+      - {series: 'kvgate_requests_total{job="few", outcome="ok"}', values: 0+50x9}
+    promql_expr_test:
+      - expr: count by (job) (ALERTS{alertstate="firing", alertname="KvgateKeysRejected"})
+        eval_time: 5m
+        exp_samples: [{labels: '{job="most"}', value: 1}]
+
   - name: interactive requests wait though the queue empties at times, and batch requests may wait
     interval: 1m
     input_series:

@@ -13,6 +13,15 @@ def test_a_trial_sets_the_prompts_that_repeat_beside_the_hits_that_vllm_found():
     assert (gate.report.repeated_tokens, gate.report.found_tokens) == (3 * 3200, 6 * 16)
 
 
+def test_a_gap_in_vllms_count_is_not_taken_for_lost_hits():
+    gate = Gate(capacity=65536)
+    gate.decode(1, 0.02)
+    for _ in range(2):
+        gate.end(gate.send(text("a", 3200) + text(gate.now, 8), shadow=True))
+    gate.decode(1, 30)
+    assert gate.report.repeated_tokens == gate.report.found_tokens >= 3200
+
+
 def test_a_trial_remembers_a_bounded_number_of_prompts():
     gate = Gate(capacity=1024)
     gate.decode(1, 0.02)

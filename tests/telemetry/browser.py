@@ -108,6 +108,11 @@ class Tab:
     async def click(self, selector):
         await self.evaluate(f"document.querySelector({json.dumps(selector)}).click()")
 
+    async def press(self, key):
+        fields = {"Tab": {"windowsVirtualKeyCode": 9}, "Enter": {"text": "\r"}}[key]
+        for kind in ("keyDown", "keyUp"):
+            await self.call("Input.dispatchKeyEvent", type=kind, key=key, **fields)
+
     async def shows(self, selector, text, expression="node.innerText"):
         """Waits until one of these elements holds the text."""
         seen = []

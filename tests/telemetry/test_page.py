@@ -23,7 +23,7 @@ async def test_it_follows_the_cache_the_queue_and_the_tenants(tab, start_vllm, s
     gate = await start_gate(vllm, tenants={"team": team})
     await gate.chat(key="sk-wrong")
     await tab.go(gate.admin_url)
-    await tab.shows("#verdict .good", "Nothing limits admission.")
+    await tab.shows("#verdict .good", "Healthy.")
 
     for _ in range(2):
         await gate.chat(words(100), stream=True, key="sk-team")
@@ -40,7 +40,7 @@ async def test_it_follows_the_cache_the_queue_and_the_tenants(tab, start_vllm, s
     await tab.shows("#traffic", "tenant's cap")
     await tab.shows("#nobody", "1 refused\nmissing or unknown key")
     (row,) = await tab.rows("#tenants")
-    assert re.fullmatch(r"team standard,1,2,\d+ ms,2,0,0", ",".join(row))
+    assert re.fullmatch(r"team standard,1,2(\noldest .*)?,[\d.]+ m?s,2,0,0", ",".join(row))
     tops = await tab.each("#replicas .line", "100 - node.getBBox().y")
     assert tops == pytest.approx([10, 25], abs=1)
 
@@ -92,14 +92,14 @@ async def test_it_says_when_no_replica_is_up_and_when_the_proxy_is_gone_or_back(
         await gate.chat()
         await tab.go(gate.admin_url)
         await tab.shows("#verdict", f"Not ready: {vllm.name}")
-        await tab.shows("#verdict", "default: 1 of 1 request failed: no replica was up.")
+        await tab.shows("#verdict", "Of 1 request in the last 5 min, 1 failed (no replica was up).")
         assert await tab.each(".state") == ["down"]
 
     await tab.shows("#verdict", "kvgate does not answer.")
     assert await tab.each("main", "node.className") == ["stale"]
 
     await start_gate(await vllm.start(), admin={"port": gate.proxy.admin_port})
-    await tab.shows("#verdict", "Nothing limits admission.")
+    await tab.shows("#verdict", "Healthy.")
     assert await tab.each("main", "node.className") == [""]
     assert not re.search(r" -\d|NaN|undefined|null", *await tab.each("main"))
 
@@ -122,7 +122,7 @@ async def test_a_crowd_fits_a_phone_in_light_and_dark_and_can_be_filtered(
     assert len(await tab.each("#replicas .chart")) == 3
 
     backgrounds = set()
-    for width, scheme in ((390, "light"), (360, "dark")):
+    for width, scheme in ((390, "light"), (320, "dark")):
         await tab.emulate(width=width, scheme=scheme)
         assert await tab.each("html", "node.scrollWidth - node.clientWidth") == [0]
         # Its name, its reason and its count of refusals are on the screen together.
@@ -138,7 +138,36 @@ async def test_a_crowd_fits_a_phone_in_light_and_dark_and_can_be_filtered(
     assert len(await tab.rows("#tenants")) == 1
 
 
+async def test_the_keyboard_stays_with_its_tenant_and_the_charts_come_early_at_320_px(
+    tab, start_vllm, start_gate
+):
+    tenants = {f"t{n}": {"api_keys": [f"sk-{n}"]} for n in range(40)}
+    gate = await start_gate(await start_vllm(), tenants=tenants)
+    await tab.emulate(width=320)
+    await tab.go(gate.admin_url)
+    await tab.shows("#tenants", "t39")
+    assert (await tab.each(".charts", "node.getBoundingClientRect().top"))[0] < 600
+
+    async def focused():
+        return await tab.evaluate("({...document.activeElement.dataset})")
+
+    for _ in range(7):  # two spans, two links, the filter, and two rows
+        await tab.press("Tab")
+    assert await focused() == {"tenant": "t1"}
+    await gate.chat(key="sk-30", max_tokens=5000)
+    await tab.shows("#tenants tbody tr:first-child", "t30")
+    assert await focused() == {"tenant": "t1"}
+    await tab.press("Enter")
+    await tab.shows("[aria-expanded=true]", "t1")
+
+    await tab.each("#verdict button", "node.focus()")
+    await tab.press("Enter")
+    await tab.shows("[aria-expanded=true]:focus", "t30")
+    assert await tab.each("html", "node.scrollWidth - node.clientWidth") == [0]
+    assert await tab.each("[role=status]") == ["Needs attention."]
+
+
 def test_it_has_words_for_every_limit_and_outcome():
     script = files("kvgate.telemetry.page").joinpath("words.js").read_text(encoding="utf-8")
     explained = set(re.findall(r"^  (\w+): ", script, re.MULTILINE))
-    assert explained >= {*Limit, INSIDE_VLLM, QUOTA, *Outcome, *Harm}
+    assert explained >= {*Limit, INSIDE_VLLM, QUOTA, *Outcome, *Harm} - {Limit.NOTHING}

@@ -20,7 +20,7 @@ async def test_the_printed_link_opens_it_and_leaves_no_token_about(
     gate = await start_gate(await start_vllm(), admin=EVERYWHERE)
     link, token = re.search(r"http\S+token=(\w+)", caplog.text).group(0, 1)
     await tab.go(link)
-    await tab.shows("#verdict .good", "Nothing limits admission.")
+    await tab.shows("#verdict .good", "Healthy.")
     assert await tab.evaluate("location.href") == f"{gate.admin_url}/"
     await gate.chat()
     await tab.call("Page.reload")
@@ -46,11 +46,11 @@ async def test_it_asks_for_a_key_and_again_when_that_is_withdrawn(tab, start_vll
     await enter("“first”")
     await tab.shows("#verdict", "That key is not valid.")
     await enter(" first ")
-    await tab.shows("#verdict .good", "Nothing limits admission.")
+    await tab.shows("#verdict .good", "Healthy.")
     assert await tab.each("#sign-in, main", "node.hidden") == [True, False]
 
     gate.proxy.reconfigure(settings_for(vllm, admin=EVERYWHERE | {"api_keys": "second"}))
     await tab.shows("#verdict", "That key is not valid.")
     assert await tab.each("#sign-in, main", "node.hidden") == [False, True]
     await enter("second")
-    await tab.shows("#verdict .good", "Nothing limits admission.")
+    await tab.shows("#verdict .good", "Healthy.")

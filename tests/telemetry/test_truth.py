@@ -6,12 +6,14 @@ import time
 
 import pytest
 
-from kvgate.server import admin, reports, views
+from kvgate.admission.messages import TenantStatus
+from kvgate.server import admin, proxy, reports, views
 from kvgate.telemetry import harm, metrics
 from kvgate.telemetry.history.tenants import LASTING_SECONDS
 from tests.support import behaviours as do
 from tests.support.gate import chat_body, settings_for, words
 from tests.support.waiting import until
+from tests.telemetry.test_history import record
 
 
 @pytest.fixture(autouse=True)
@@ -47,20 +49,20 @@ async def test_an_overload_is_shown_to_someone_who_comes_after_it(
     await until(lambda: not gate.proxy.metrics.history.limits.by_model)
 
     await tab.go(gate.admin_url)
-    await tab.shows("#verdict", "chat, until 3 min ago: 3 of 4 requests refused: no room came")
-    assert await tones(tab) == ["warn"]
+    await tab.shows("#verdict", "chat, until 3 min ago: Of 4 requests in the last 5 min, 3 refused")
+    assert await tones(tab) == ["good", "warn past"]
     await tab.shows("#traffic", "KV cache")
     for drawn in ("#traffic .bar.red", "#traffic .strip .orange", "#replicas .line.blue"):
         assert await tab.each(drawn, "node.getBBox().height > 10") == [True], drawn
 
     skip_ahead(1800)
-    await tab.shows("#verdict .plain", "chat, until 33 min ago")
-    assert await tones(tab) == ["good", "plain"]
+    await tab.shows("#verdict .plain", "chat, until 33 min ago: Of 4 requests in the last hour")
+    assert await tones(tab) == ["good", "plain past"]
     await tab.click("[data-seconds='3600']")
     await tab.shows("#figures div", "Refused\n3\n")
     skip_ahead(1800)
     await tab.shows("#figures div", "Refused\n0\n")
-    await tab.shows("#verdict", "Nothing limits")
+    await tab.shows("#verdict", "1", "String(node.children.length)")
 
 
 async def test_each_refused_tenant_is_named_with_its_reason_and_leads_the_table(
@@ -76,9 +78,11 @@ async def test_each_refused_tenant_is_named_with_its_reason_and_leads_the_table(
     await gate.chat(key="sk-long", max_tokens=9000)
 
     await tab.go(gate.admin_url)
-    await tab.shows("#verdict", "hasty: 10 of 12 requests refused: over its rate limit.")
-    await tab.shows("#verdict", "long: 1 of 1 request refused: longer than the model's window.")
-    assert await tones(tab) == ["bad", "bad"]
+    await tab.shows(
+        "#verdict", "hasty: Of 12 requests in the last 5 min, 10 refused (over its rate"
+    )
+    await tab.shows("#verdict", "long: Of 1 request in the last 5 min, 1 refused (longer than")
+    assert await tones(tab) == ["warn", "bad", "bad"]
     assert [row[0] for row in (await tab.rows("#tenants"))[:3]] == [
         "hasty standard\nrefused: over its rate limit",
         "long standard\nrefused: longer than the model's window",
@@ -109,30 +113,84 @@ async def test_shadow_mode_under_overload_is_not_green_and_ends_in_a_conclusion(
     await until(lambda: gate.metric("requests_running") == 12)
     for chat in chats:
         chat.cancel()
-    await tab.shows("#trial", "Enforcing is worth trying. Without it, 19% of requests were")
+    await tab.shows("#trial", "Enforcing is worth trying.")
     await tab.shows("#trial", "First check the 1 request that the settings would refuse.")
+    await tab.shows("#trial", "Requests\t63")
     (text,) = await tab.each("#trial")
-    assert "Given up before any output\n12 (19%)" in text
+    assert "Given up before any output\t12 (19%)" in text
     assert "Refused: longer than the model's window\n1 (2%)" in text
     num_held = sum(bool(record["would_wait_for"]) for record in await gate.records(63))
     assert sum(map(int, re.findall(r"Held: .*\n(\d+)", text))) == num_held > 0
     assert "good" not in await tones(tab)
 
 
-async def test_a_trial_counts_failures_as_harm_from_the_third(tab, start_vllm, start_gate):
-    vllm = await start_vllm()
-    gate = await start_gate(vllm, mode="shadow")
+async def test_those_who_still_wait_are_in_every_wait_and_the_page_says_overloaded(
+    tab, start_vllm, start_gate, monkeypatch
+):
+    vllm = await start_vllm(capacity_tokens=4096)
+    gate = await start_gate(vllm, tenants=keyed(chat={}, bulk={"priority": "batch"}))
+    for _ in range(20):
+        await gate.chat(stream=True, key="sk-chat")
+    vllm.behaviour = do.held()
+    running = await gate.open(json=chat_body(words(3000, "a"), stream=True), key="sk-chat")
+    await running.content.readline()
+    chats = [gate.begin(words(3000, tag), stream=True, key="sk-chat") for tag in "bcd"]
+    gate.begin(words(3000, "e"), stream=True, key="sk-bulk")
+    await until(lambda: gate.num_waiting == 4)
+    gather = views.waiters
+    monkeypatch.setattr(proxy, "waiters", lambda *args: gather(*args[:2], args[2] + 130))
+
     await tab.go(gate.admin_url)
-    await tab.shows("#trial", "Too early to say.")
-    for _ in range(50):
-        await gate.chat(stream=True)
-    vllm.behaviour = do.status(500)
-    await gate.chat()
-    await tab.shows("#trial", "Failed in vLLM\n1 (2%)")
-    await tab.shows("#trial", "vLLM has coped by itself.")
-    for _ in range(2):
-        await gate.chat()
-    await tab.shows("#trial", "Enforcing is worth trying. Without it, 6% of requests were")
+    await tab.shows("#verdict p", "Overloaded for chat. 3 requests have waited a median of 2 min")
+    await tab.shows("#verdict p:first-child", "Add a replica")
+    await tab.shows("#figures div", "Waiting\n4\nnow · median 2 min, oldest 2 min")
+    rows = {row[0]: row[2:4] for row in await tab.rows("#tenants")}
+    assert rows["chat standard"] == ["3\noldest 2 min", "2 min"]
+    view = (await gate.admin("/history?seconds=300")).json
+    assert view["points"][-1]["first_token"][1] > 125
+    status = (await gate.admin("/status")).json
+    assert (status["health"]["state"], status["totals"]["wait_p95_seconds"] > 125) == (
+        "overloaded",
+        True,
+    )
+    assert gate.metric("oldest_wait_seconds", tenant="chat", model="m") > 130
+    assert gate.metric("ongoing_wait_seconds_bucket", le="60.0") == 0
+    assert gate.metric("ongoing_wait_seconds_count") == 4
+    assert [gate.metric("overloaded", tenant=name) for name in ("chat", "bulk")] == [1, 0]
+
+    for chat in chats:
+        chat.cancel()
+    await until(lambda: gate.metric("oldest_wait_seconds", tenant="chat") == 0)
+    running.close()
+
+
+async def test_it_is_failing_while_every_caller_has_a_bad_key(
+    tab, start_vllm, start_gate, skip_ahead
+):
+    gate = await start_gate(await start_vllm(), tenants=keyed(chat={}))
+    for _ in range(5):
+        await gate.chat(key="sk-old")
+    await tab.go(gate.admin_url)
+    await tab.shows("#verdict .bad", "Failing for every caller. Cause: missing")
+    await tab.shows("#verdict p:first-child", "api_keys")
+    await gate.chat(key="sk-chat")
+    await tab.shows("#verdict p:first-child", "Needs attention.")
+    await tab.shows("#verdict", "Callers without a tenant: 5 refused")
+    skip_ahead(LASTING_SECONDS + 1)
+    await tab.shows("#verdict .good", "Healthy.")
+
+
+async def test_replicas_that_are_away_each_have_their_own_cause(tab, start_vllm, start_gate):
+    vllms = [await start_vllm() for _ in range(3)]
+    gate = await start_gate(*vllms)
+    await vllms[0].kill()
+    vllms[1].healthy = False
+    await until(lambda: gate.states.count("up") == 1)
+    await tab.go(gate.admin_url)
+    away = gate.proxy.status().upstreams[:2]
+    assert away[0].problem != away[1].problem
+    for each in away:
+        await tab.shows("#verdict p", f"Not serving: {each.name}. {each.problem[:20]}")
 
 
 async def test_requests_that_wait_for_quota_are_waiting(tab, start_vllm, start_gate):
@@ -151,10 +209,15 @@ async def test_requests_that_wait_for_quota_are_waiting(tab, start_vllm, start_g
     assert gate.metric("demand_ratio") < 0.05, "more replicas would not help"
 
     await tab.go(gate.admin_url)
-    await tab.shows("#figures div", "Waiting\n41\n41 for quota")
+    await tab.shows("#figures div", "Waiting\n41\n")
+    await tab.shows("#figures div", "41 for quota")
     await tab.shows("#verdict", "Requests wait for quota.")
     await tab.shows("#verdict", "Waiting: batch (41).")
-    assert (await tab.rows("#tenants"))[0][:3] == ["batch batch", "0", "41"]
+    assert [cell.split("\n")[0] for cell in (await tab.rows("#tenants"))[0][:3]] == [
+        "batch batch",
+        "0",
+        "41",
+    ]
 
 
 async def test_a_killed_replicas_readings_are_gone_and_its_loss_is_remembered(
@@ -178,8 +241,9 @@ async def test_a_killed_replicas_readings_are_gone_and_its_loss_is_remembered(
     assert "9 running" not in (await tab.each("#replicas"))[0]
 
     await vllms[0].start()
-    await tab.shows("#verdict .warn", f"The replica {vllms[0].name} was lost.")
-    await tab.shows("#events li:first-child", f"The replica {vllms[0].name} came up.")
+    await tab.shows("#events li:first-child", f"The replica {vllms[0].name} is back.")
+    await tab.shows("#events li:nth-child(2)", f"The replica {vllms[0].name} was lost.")
+    assert await tones(tab) == ["good"]
 
 
 async def test_readings_that_stop_coming_are_dropped_while_the_replica_serves_on(
@@ -207,7 +271,7 @@ async def test_clients_that_give_up_are_shown(tab, start_vllm, start_gate):
     for chat in chats:
         chat.cancel()
     await tab.go(gate.admin_url)
-    await tab.shows("#verdict", "default: 4 of 8 requests given up: the client left before any")
+    await tab.shows("#verdict", "Of 8 requests in the last 5 min, 4 given up (the client left")
     await tab.shows("#figures div", "Given up\n4\n")
     assert (await tab.rows("#tenants"))[0][-1] == "4"
     assert gate.metric("requests_harmed_total", harm="gave_up") == 4
@@ -231,6 +295,35 @@ async def test_a_stall_is_counted_and_a_trial_sizes_a_stream_that_has_no_usage(
     # Its client asked for no usage, so its events were counted.
     assert (record["output_tokens"], record["usage_estimated"]) == (5, True)
     assert record["token_gap_ms"] is not None
+
+
+async def test_paused_and_moved_answers_and_a_drained_replica_are_shown(
+    tab, start_vllm, start_gate, monkeypatch
+):
+    vllms = [await start_vllm(behaviour=do.held()), await start_vllm()]
+    gate = await start_gate(vllms[0])
+    chat = gate.begin(stream=True)
+    await until(lambda: vllms[0].calls)
+    gate.proxy.reconfigure(settings_for({"url": vllms[0].url, "drain": True}, vllms[1]))
+    await tab.go(gate.admin_url)
+    await tab.shows(".state", "draining, 1 running")
+    await tab.shows("#replicas", "Cannot continue answers: ")
+
+    snapshot = gate.proxy.metrics.snapshot
+
+    def with_paused():
+        status = snapshot()
+        status.models[0].admission.tenants.append(TenantStatus("default", 2, 0, num_paused=2))
+        return status
+
+    monkeypatch.setattr(gate.proxy.metrics, "snapshot", with_paused)
+    gate.proxy.metrics.add(record("default", pauses=3, moves=1, recomputed_tokens=4500))
+    await tab.shows("#figures div", "now · 2 more paused")
+    await tab.shows("#figures div", "Waiting\n0\n")
+    await tab.shows("#traffic", "Last 5 min: 3 pauses, 1 move, 4.5k tokens computed again")
+    vllms[0].release()
+    await chat
+    await tab.shows(".state", "drained and empty")
 
 
 async def test_a_reload_and_a_drain_are_events(tab, start_vllm, start_gate):

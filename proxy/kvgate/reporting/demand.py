@@ -67,9 +67,6 @@ class DemandMeter:
         self._held_at = 0.0
         self._is_held = False
 
-    def our_share(self, engine: EngineState) -> float:
-        return use.our_share if (use := self._utilisations.get(engine)) else 1.0
-
     def arrived(self, ticket: Ticket) -> None:
         self._advance(ticket.arrived_at)
         # More engines would not start one over its cap sooner, and a retry was counted before.

@@ -59,7 +59,7 @@ class _Reporter(Observer):
 
     def scraped(self, engine: EngineState, interval: Interval, now: float) -> None:
         self.demand.scraped(engine, interval, now)
-        self.reuse.scraped((interval.hit_tokens or 0) * self.demand.our_share(engine), now)
+        self.reuse.scraped(interval.hit_tokens, now)
 
     def polled(self, now: float, *, is_held: bool) -> None:
         self.demand.polled(now, is_held=is_held)

@@ -1,4 +1,8 @@
-"""The prefix hits that a much larger cache would have given, beside those that vLLM found."""
+"""The prefix hits that a much larger cache would have given, beside those that vLLM found.
+
+Their difference is evidence for enforcing, so it errs on the low side. All of vLLM's hits count as
+found, since nothing says which of them belong to traffic that bypassed us.
+"""
 
 from kvgate.admission.engine.group import Engines
 from kvgate.admission.engine.prefix_tree import PrefixTree
@@ -18,6 +22,7 @@ class Reuse:
     def __init__(self, engines: Engines) -> None:
         self.repeated_tokens = 0  # of prompts: an earlier one began the same way
         self.found_tokens = 0.0
+        self._repeated_at_scrape = 0
         self._engines = engines
         self._tree: PrefixTree | None = None
         self._ends_at: float | None = None  # None between trials
@@ -44,7 +49,11 @@ class Reuse:
         cache_tokens = len(engines) * engines[0].cache.usable_tokens
         tree.evict(int(min(MEMORY_CACHES * cache_tokens, MAX_TOKENS)))
 
-    def scraped(self, hit_tokens: float, now: float) -> None:
+    def scraped(self, hit_tokens: float | None, now: float) -> None:
+        """Where vLLM's count has a gap, what repeated meanwhile is taken as found."""
+        if hit_tokens is None:
+            hit_tokens = self.repeated_tokens - self._repeated_at_scrape
+        self._repeated_at_scrape = self.repeated_tokens
         if self._ends_at is not None:
             self.found_tokens += hit_tokens
             if now > self._ends_at:

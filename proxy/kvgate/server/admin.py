@@ -73,7 +73,9 @@ async def _history(request: web.BaseRequest, reports: Reports) -> web.StreamResp
     if (span := _SPANS.get(query.get("seconds", "3600"))) is None:
         return web.Response(status=400, text=f"`seconds` must be {' or '.join(_SPANS)}.\n")
     find = query.get("find", "").strip().casefold()
-    pieces = reports.overview(monotonic(), span, find, query.get("tenant", ""))
+    opened = query.get("tenant", "")
+    spent = await reports.spent_by(opened)
+    pieces = reports.overview(monotonic(), span, find, opened, query.get("focused", ""), spent)
     return await _in_turns(request, JSON, pieces, per_turn=1)
 
 

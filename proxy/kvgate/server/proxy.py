@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from functools import partial
 from time import monotonic
 from types import TracebackType
@@ -27,13 +28,14 @@ from kvgate.server.access import Access
 from kvgate.server.connections import Connections
 from kvgate.server.listener import StartupError, connections_allowed, listen, open_port
 from kvgate.server.reports import Reports
-from kvgate.server.views import model_views, quota_waits, tenant_views, upstream_views
+from kvgate.server.views import model_views, tenant_views, upstream_views, waiters
 from kvgate.settings import Settings, SettingsError
 from kvgate.settings.model import Admin, Listen
 from kvgate.telemetry import Metrics, RequestLog
 from kvgate.telemetry.request_log import write_stdout
 from kvgate.telemetry.spans import tracer_from_environment
 from kvgate.telemetry.status import DrainingView, Status
+from kvgate.telemetry.waits import Stage
 from kvgate.tenancy import Budgets, Quotas, Store
 from kvgate.tenancy.budgets import has_budget
 from kvgate.tenancy.usage import Meter, UsageError, keeper_for
@@ -85,7 +87,9 @@ class Proxy:
             self._tracer,
         )
         self._watchdog = Watchdog(self._gateway.exchanges, self._gateway.replies)
-        self.reports = Reports(self.metrics, self._quotas, lambda: self._gateway.config.tenants)
+        self.reports = Reports(
+            settings, self.metrics, self._quotas, lambda: self._gateway.config.tenants
+        )
 
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as stack:
@@ -103,6 +107,7 @@ class Proxy:
                 stack.push_async_callback(self._store.close)
             if self._tracer:
                 stack.push_async_callback(asyncio.to_thread, self._tracer.close)
+            await stack.enter_async_context(self.reports.trial_keeper.keeping())
             stack.push_async_callback(self._stop_work)
             self.port = await self._listen(stack, self._port, self._started_with.listen)
             pages = admin.admin_handler(
@@ -178,8 +183,8 @@ class Proxy:
         now = monotonic()
         models = self._bookings.admission.status(now)
         tenants = self._gateway.config.tenants.values() if with_tenants else []
-        waits = quota_waits(self._gateway.exchanges, self._bookings)
-        return Status(
+        waiting = waiters(self._gateway.exchanges, self._bookings, now)
+        status = Status(
             ready=self.problem is None,
             problem=self.problem,
             uptime_seconds=now - self._started_at,
@@ -191,12 +196,14 @@ class Proxy:
             keeps_usage=self._meter is not None,
             usage_problem=self._meter.problem if self._meter else None,
             num_log_lines_dropped=self._request_log.num_dropped,
-            totals=self.metrics.totals(),
+            totals=self.metrics.totals(each for each in waiting if each.stage is not Stage.VLLM),
             models=model_views(self.fleet, models, self._reporters, now),
             upstreams=upstream_views(self.fleet, models, now),
-            tenants=list(tenant_views(tenants, models, waits, self._quotas, self.metrics)),
-            quota_waits=waits,
+            tenants=[],
+            waiting=waiting,
         )
+        views = tenant_views(tenants, status, self._quotas, self.metrics)
+        return replace(status, tenants=list(views)) if with_tenants else status
 
     async def _listen(self, stack: AsyncExitStack, port: Connections, at: Listen | Admin) -> int:
         opened = listen(port, at.host, at.port, lambda: self.settings.timeouts.body_seconds)

@@ -2,33 +2,47 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from itertools import chain, islice
-from time import monotonic
+from time import monotonic, time
 
+from kvgate.server.member_table import member_table, share_spent, tightest_budget
+from kvgate.server.spending import Spending, Spent
+from kvgate.server.trial_keeper import TrialKeeper
 from kvgate.server.views import tenant_views
-from kvgate.settings import Mode, Tenant
+from kvgate.settings import Settings, Tenant
 from kvgate.telemetry import Metrics
-from kvgate.telemetry.history.tenants import LASTING_SECONDS, MAX_MEMBERS_EACH, NOBODY
+from kvgate.telemetry.history.tally import start_of
+from kvgate.telemetry.history.tenants import LASTING_SECONDS, NOBODY
 from kvgate.telemetry.history.timeline import levels_of
-from kvgate.telemetry.status import Status, TenantView, to_json
-from kvgate.tenancy import Quotas
+from kvgate.telemetry.status import Status, to_json
+from kvgate.telemetry.waits import Stage, Waiting
+from kvgate.tenancy import BudgetStatus, Quotas
 
 log = logging.getLogger(__name__)
 
 SAMPLE_SECONDS = 1.0
 MAX_ROWS = 50
-MAX_NAMED = 3  # tenants in the banner
+MAX_NAMED = 3  # tenants in one line of the banner
+NEARLY_SPENT = 0.9
+BUDGETS_PER_SAMPLE = 100  # reading thousands at once would pause streams
 
 
 class Reports:
     def __init__(
-        self, metrics: Metrics, quotas: Quotas, tenants: Callable[[], Mapping[str, Tenant]]
+        self,
+        settings: Settings,
+        metrics: Metrics,
+        quotas: Quotas,
+        tenants: Callable[[], Mapping[str, Tenant]],
     ) -> None:
         self._metrics, self._quotas, self._tenants = metrics, quotas, tenants
         self._history = metrics.history
+        self.trial_keeper = TrialKeeper(settings, metrics.history)
+        self._spending = Spending(settings)
         self._latest: Status | None = None
+        self._low_budgets: dict[str, BudgetStatus] = {}  # by tenant
+        self._unread_budgets: list[str] = []
 
     async def run(self) -> None:
         while True:
@@ -41,78 +55,117 @@ class Reports:
 
     def sample(self, now: float) -> Status:
         status = self._latest = self._metrics.snapshot()
-        is_trial = Mode.SHADOW in {tenant.mode for tenant in self._tenants().values()}
-        self._history.sample(status, now, is_trial=is_trial)
+        self._history.sample(status, self._tenants(), now, time())
+        self._read_some_budgets()
         return status
 
     def status(self) -> Iterator[bytes]:
         """The JSON of a whole snapshot, in parts that each take little time."""
-        status = self._metrics.snapshot()
-        rest = {name: value for name, value in vars(status).items() if name != "tenants"}
-        yield to_json(rest).removesuffix(b"}") + b',"tenants":['
-        for number, view in enumerate(self._views(status, self._tenants().values())):
+        status, health = self._metrics.snapshot(), self._history.health
+        verdict = {"state": health.state, "cause": health.cause, "tenants": health.tenants}
+        yield to_json(status.in_brief() | {"health": verdict}).removesuffix(b"}") + b',"tenants":['
+        views = tenant_views(self._tenants().values(), status, self._quotas, self._metrics)
+        for number, view in enumerate(views):
             yield b"," * bool(number) + to_json(view)
         yield b"]}"
 
-    def overview(self, now: float, span_seconds: int, find: str, opened: str) -> Iterator[bytes]:
+    async def spent_by(self, name: str) -> Spent | None:
+        if (tenant := self._tenants().get(name)) is None:
+            return None
+        holders = filter(None, (tenant, tenant.member_defaults))
+        budgets = [each for holder in holders for each in self._quotas.budgets_of(tenant, holder)]
+        return await self._spending.of(tenant, budgets) if budgets else None
+
+    def overview(
+        self,
+        now: float,
+        span_seconds: int,
+        find: str,
+        opened: str,
+        focused: str,
+        spent: Spent | None,
+    ) -> Iterator[bytes]:
         """The JSON of all that the page shows, in parts that each take little time.
 
-        It is drawn from the last sample, however many people watch.
+        It is drawn from the last sample, however many people watch. Every count is read before the
+        first part leaves, since requests end between the parts.
         """
-        status, history = self._latest or self.sample(now), self._history
-        tenants, since = self._tenants(), now - span_seconds
-        yield to_json(self._summary(status, now, span_seconds)).removesuffix(b"}") + b","
+        status, counts = self._latest or self.sample(now), self._history.tenants
+        tenants = self._tenants()
         found = {n: t for n, t in tenants.items() if find in n.casefold()} if find else tenants
-        rows: dict[str, Tenant] = {}
-        for name in history.tenants.in_order(found, MAX_ROWS, now):
-            rows[name] = replace(found[name], members={})  # a closed row shows none of them
-            if len(rows) == MAX_ROWS:
+        names: dict[str, None] = {}
+        for name in counts.in_order(found, MAX_ROWS, now):
+            names[name] = None
+            if len(names) == MAX_ROWS:
                 break
-        members = history.tenants.members(opened, since, now)
-        if opened in found:  # it stays on the page, whoever overtakes it
-            rows[opened] = _with_few_members(found[opened], (member.name for member in members))
-        table = {
+        # These two stay on the page, whoever overtakes them.
+        names |= dict.fromkeys(name for name in (opened, focused) if name in found)
+        extras = {
+            name: {
+                "counts": counts.counts(name, span_seconds, now),
+                "troubles": counts.troubles(name, span_seconds, now),
+            }
+            for name in names
+        }
+        head = self._summary(status, now, span_seconds) | {
             "num_tenants": len(tenants),
             "num_found": len(found),
-            "nobody": history.tenants.counts(NOBODY, since, now),
-            "members": members,
-            "num_named_members": len(found[opened].members) if opened in found else 0,
+            "nobody": counts.counts(NOBODY, span_seconds, now),
         }
-        yield to_json(table)[1:-1] + b',"tenants":['
-        for number, view in enumerate(self._views(status, rows.values())):
-            counts = history.tenants.counts(view.name, since, now)
-            troubles = history.tenants.troubles(view.name, now)
-            yield b"," * bool(number) + to_json(
-                vars(view) | {"counts": counts, "troubles": troubles}
-            )
+        if opened in found:
+            table = member_table(found[opened], counts, self._quotas, spent, span_seconds, now)
+            head["members"] = table
+        yield to_json(head).removesuffix(b"}") + b',"tenants":['
+        rows = (replace(found[name], members={}) for name in names)
+        for number, view in enumerate(tenant_views(rows, status, self._quotas, self._metrics)):
+            yield b"," * bool(number) + to_json(vars(view) | extras[view.name])
         yield b"]}"
 
     def _summary(self, status: Status, now: float, span_seconds: int) -> dict[str, object]:
         history, timeline = self._history, self._history.timelines[span_seconds]
-        worst = history.tenants.worst(self._tenants(), MAX_NAMED, now)
+        health, counts = history.health, history.tenants
+        worst = [*counts.worst(self._tenants(), MAX_NAMED, now), NOBODY]
+        whom = set(health.tenants)
+        low = sorted(self._low_budgets.items(), key=lambda item: -share_spent(item[1]))
         return {
             "now": now,
-            "status": status,
+            "wall_time": time(),
+            "status": status.in_brief(),
+            "health": {
+                "state": health.state,
+                "cause": health.cause,
+                "tenants": health.tenants[:MAX_NAMED],
+                "num_tenants": len(whom),
+                "waiting": Waiting.of(
+                    w for w in status.waiting if w.tenant in whom and w.stage is not Stage.QUOTA
+                ),
+            },
             "levels": levels_of(status),
             "limits": history.limits.by_model,
             "has_quota_waits": history.limits.has_quota_waits,
+            "low_budgets": low[:MAX_NAMED],
+            "num_low_budgets": len(low),
             "lasting_seconds": LASTING_SECONDS,
-            "troubled": [[name, history.tenants.troubles(name, now)] for name in worst],
-            "num_troubled": history.tenants.num_troubled,
+            "troubled": [t for name in worst if (t := counts.troubles(name, span_seconds, now))],
+            "num_troubled": counts.num_troubled,
             "span_seconds": span_seconds,
+            "since": start_of(span_seconds, now),
+            "counts": counts.counts(None, span_seconds, now),
             "step_seconds": timeline.step_seconds,
             "points": timeline.points(now),
             "events": list(history.events.latest),
-            "trial": history.trial,
+            "trial": history.trial and history.trial.view(),
+            "trial_problem": self.trial_keeper.problem,
         }
 
-    def _views(self, status: Status, tenants: Iterable[Tenant]) -> Iterator[TenantView]:
-        models = [model.admission for model in status.models]
-        return tenant_views(tenants, models, status.quota_waits, self._quotas, self._metrics)
-
-
-def _with_few_members(tenant: Tenant, seen: Iterable[str]) -> Tenant:
-    """Those seen lately come first. Thousands of budgets, read each second, would pause streams."""
-    names = chain((name for name in seen if name in tenant.members), tenant.members)
-    few = list(dict.fromkeys(islice(names, 2 * MAX_MEMBERS_EACH)))[:MAX_MEMBERS_EACH]
-    return replace(tenant, members={name: tenant.members[name] for name in few})
+    def _read_some_budgets(self) -> None:
+        if not self._unread_budgets and (budgets := self._metrics.budgets):
+            self._unread_budgets = [*{*(each.name for each in budgets.tenants), *self._low_budgets}]
+        for name in self._unread_budgets[-BUDGETS_PER_SAMPLE:]:
+            tenant = self._tenants().get(name)
+            budget = tightest_budget(tenant, self._quotas) if tenant else None
+            if budget and share_spent(budget) >= NEARLY_SPENT:
+                self._low_budgets[name] = budget
+            else:
+                self._low_budgets.pop(name, None)
+        del self._unread_budgets[-BUDGETS_PER_SAMPLE:]

@@ -1,19 +1,19 @@
 """Gathers the parts of the status snapshot from the fleet, the core and the quotas."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
 from kvgate.admission import EngineStatus, ModelStatus, Reading
 from kvgate.admission.engine.interval import STALE_SECONDS
-from kvgate.admission.lanes import tenant_of
 from kvgate.fleet.booking import Bookings
 from kvgate.fleet.replicas import Fleet
 from kvgate.fleet.resuming import UNPROBED
-from kvgate.gateway.exchange import Exchange
+from kvgate.gateway.exchange import Awaiting, Exchange
 from kvgate.reporting import Reporters
 from kvgate.settings import Tenant
 from kvgate.telemetry import Metrics
-from kvgate.telemetry.status import EngineView, ModelView, QuotaWait, TenantView, UpstreamView
+from kvgate.telemetry.status import EngineView, ModelView, Status, TenantView, UpstreamView
+from kvgate.telemetry.waits import NOTICED_SECONDS, Stage, Waiter, Waiting
 from kvgate.tenancy import Quotas
 from kvgate.upstream import Engine, Replica
 
@@ -82,36 +82,52 @@ def _engine_view(replica: Replica, engine: Engine, status: EngineStatus, now: fl
     )
 
 
-def quota_waits(exchanges: Iterable[Exchange], bookings: Bookings) -> list[QuotaWait]:
-    """A booking that the core has not been told of is still waiting for its quota."""
-    requests = (exchange.booking.request for exchange in exchanges if exchange.booking)
-    counts = Counter(
-        (tenant_of(r.tenant), r.model) for r in requests if r not in bookings.listeners
-    )
-    return [QuotaWait(tenant, model, count) for (tenant, model), count in counts.items()]
+def waiters(exchanges: Iterable[Exchange], bookings: Bookings, now: float) -> list[Waiter]:
+    """The only place where what is reported looks at requests that have not ended."""
+    found = []
+    for exchange in exchanges:
+        record, seconds = exchange.record, now - exchange.arrived_at
+        stage = _stage_of(exchange, bookings)
+        is_noticed = stage in (Stage.QUOTA, Stage.ROOM) or seconds >= NOTICED_SECONDS
+        if stage and record.tenant and is_noticed:
+            names = record.tenant, record.member or "", record.model or ""
+            found.append(Waiter(*names, seconds, stage, record.stream, record.flex))
+    return found
+
+
+def _stage_of(exchange: Exchange, bookings: Bookings) -> Stage | None:
+    record, output = exchange.record, exchange.output
+    if record.outcome or record.pauses or record.moves or (output and output.has_begun):
+        return None
+    if exchange.replica or record.slices or (record.shadow and record.attempts):
+        return Stage.VLLM if record.stream else None
+    if exchange.booking is None:
+        is_held = exchange.awaiting is Awaiting.OURSELVES and not record.attempts
+        return Stage.INTAKE if is_held else None
+    # A booking that the core has not been told of is still waiting for its quota.
+    return Stage.ROOM if exchange.booking.request in bookings.listeners else Stage.QUOTA
 
 
 def tenant_views(
-    tenants: Iterable[Tenant],
-    models: list[ModelStatus],
-    waits: list[QuotaWait],
-    quotas: Quotas,
-    metrics: Metrics,
+    tenants: Iterable[Tenant], status: Status, quotas: Quotas, metrics: Metrics
 ) -> Iterator[TenantView]:
-    num_waiting: Counter[str] = Counter()
-    num_running: Counter[str] = Counter()
-    for lane in (lane for model in models for lane in model.tenants):
-        num_waiting[lane.name] += lane.num_waiting
+    num_running, num_paused = Counter[str](), Counter[str]()
+    for lane in (lane for model in status.models for lane in model.admission.tenants):
         num_running[lane.name] += lane.num_running
-    for wait in waits:
-        num_waiting[wait.tenant] += wait.num_waiting
+        num_paused[lane.name] += lane.num_paused
+    held: defaultdict[str, list[Waiter]] = defaultdict(list)
+    for waiter in status.held:
+        held[waiter.tenant].append(waiter)
     for tenant in tenants:
+        own = held.get(tenant.name, [])
         yield TenantView(
             name=tenant.name,
             priority=tenant.priority,
             mode=tenant.mode,
-            num_waiting=num_waiting[tenant.name],
+            num_waiting=len(own),
             num_running=num_running[tenant.name],
+            num_paused=num_paused[tenant.name],
+            waiting=Waiting.of(own),
             quota=quotas.status(tenant),
-            totals=metrics.totals(tenant.name),
+            totals=metrics.totals(own, tenant.name),
         )

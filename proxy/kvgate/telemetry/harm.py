@@ -16,14 +16,19 @@ class Harm(StrEnum):
     GAVE_UP = "gave_up"  # its client left before any output
 
 
-def harms_of(record: Record, tenant: Tenant | None) -> list[Harm]:
+def late_seconds(tenant: Tenant | None, *, flex: bool) -> float:
     """A tenant that has agreed to a longer standing wait is not late within it."""
+    tenant = tenant.as_flex() if tenant and flex else tenant
+    return max(LATE_SECONDS, tenant.standing_wait_seconds if tenant else 0)
+
+
+def harms_of(record: Record, tenant: Tenant | None) -> list[Harm]:
     if record.outcome is Outcome.CLIENT_CLOSED and record.first_token_ms is None:
         return [Harm.GAVE_UP]
     harms = []
-    tenant = tenant.as_flex() if tenant and record.flex else tenant
-    late_seconds = max(LATE_SECONDS, tenant.standing_wait_seconds if tenant else 0)
-    if (record.first_token_ms or record.queue_ms or 0) > 1000 * late_seconds:
+    if (record.first_token_ms or record.queue_ms or 0) > 1000 * late_seconds(
+        tenant, flex=record.flex
+    ):
         harms.append(Harm.LATE)
     if (record.longest_gap_ms or 0) > 1000 * STALL_SECONDS:
         harms.append(Harm.STALLED)

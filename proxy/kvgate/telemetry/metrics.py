@@ -1,7 +1,7 @@
 """Counters and histograms, fed with one record for each request."""
 
 from collections import Counter as Tally
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from importlib.metadata import version
 from time import monotonic
 
@@ -22,8 +22,9 @@ from kvgate.telemetry.harm import harms_of
 from kvgate.telemetry.history import History
 from kvgate.telemetry.history.events import Tone
 from kvgate.telemetry.record import Record
-from kvgate.telemetry.series import Series, queues_text, series_text
+from kvgate.telemetry.series import Series, queues_text, series_text, waits_text
 from kvgate.telemetry.status import Status, Totals
+from kvgate.telemetry.waits import Waiter, wait_of
 from kvgate.tenancy import Budgets
 
 
@@ -64,10 +65,8 @@ class Metrics:
                 each.tokens["prompt_cached"] += record.cached_tokens
                 each.tokens["prompt_uncached"] += record.prompt_tokens - record.cached_tokens
                 each.tokens["output"] += record.output_tokens
-            if record.queue_ms is not None:
-                each.recent_waits.append(record.queue_ms / 1000)
-        if record.queue_ms is not None:
-            series.queue_wait.observe(record.queue_ms / 1000)
+        if (wait_seconds := wait_of(record)) is not None:
+            series.queue_wait.observe(wait_seconds)
         if record.first_token_ms is not None:
             series.first_token.observe(record.first_token_ms / 1000)
         if record.token_gap_ms is not None:
@@ -80,10 +79,11 @@ class Metrics:
         if record.shadow:
             decision = record.would_refuse or ("wait" if record.would_wait_for else "start")
             series.decisions[decision] += 1
-        harms = harms_of(record, self._tenants().get(labels[0]))
+        tenant = self._tenants().get(labels[0])
+        harms = harms_of(record, tenant)
         for harm in harms:
             series.harms[harm] += 1
-        self.history.add(record, harms, monotonic())
+        self.history.add(record, harms, tenant, monotonic())
 
     def reloaded(self, changes: Sequence[str]) -> None:
         self.reloads.labels("applied").inc()
@@ -94,14 +94,14 @@ class Metrics:
         details = ["The old ones stay, and the log has the cause."]
         self.history.events.note(monotonic(), Tone.WARN, "New settings were refused.", details)
 
-    def totals(self, tenant: str | None = None) -> Totals:
+    def totals(self, waiters: Iterable[Waiter], tenant: str | None = None) -> Totals:
         chosen = [self._all] if tenant is None else self._series_of_tenant.get(tenant, [])
-        waits = sorted(wait for series in chosen for wait in series.recent_waits)
+        waits = self.history.tenants.waits(tenant, waiters, monotonic())
         return Totals(
             outcomes=dict(sum((series.outcomes for series in chosen), Tally())),
             tokens=dict(sum((series.tokens for series in chosen), Tally())),
-            wait_p50_seconds=waits[len(waits) // 2] if waits else None,
-            wait_p95_seconds=waits[len(waits) * 95 // 100] if waits else None,
+            wait_p50_seconds=waits.seconds(0.5),
+            wait_p95_seconds=waits.seconds(0.95),
         )
 
     def pieces(self, *, names_members: bool = True) -> Iterator[str]:
@@ -110,6 +110,7 @@ class Metrics:
         yield generate_latest(self.registry).decode()
         yield generate_latest(Gauges(status)).decode()
         yield from queues_text(self._tenants(), status)
+        yield from waits_text(self._tenants(), status, self.history.health.overloaded)
         yield from series_text(list(self._series.values()))
         if self.budgets:
             yield from budgets_text(self.budgets.tenants, self.budgets.status, names_members)

@@ -5,14 +5,13 @@ and format so many samples, in one piece. So they are plain numbers, written a t
 """
 
 from bisect import bisect_left
-from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cache
 from itertools import accumulate, chain
 
 from kvgate.telemetry.status import Status
 
-_RECENT_WAITS = 256
 _WAIT_BUCKETS = (0.005, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 3, 5, 10, 20, 60, 180, 600)
 _GAP_BUCKETS = (0.01, 0.02, 0.03, 0.04, 0.05, 0.06, 0.08, 0.1, 0.15, 0.25, 0.5, 1)
 _DURATION_BUCKETS = (0.1, 0.25, 0.5, 1, 2, 5, 10, 20, 40, 60, 120, 300, 600, 1800)
@@ -58,7 +57,6 @@ class Series:
         self.first_token = Histogram(_WAIT_BUCKETS)
         self.token_gap = Histogram(_GAP_BUCKETS)
         self.duration = Histogram(_DURATION_BUCKETS)
-        self.recent_waits: deque[float] = deque(maxlen=_RECENT_WAITS)
 
 
 # The third label's values are our own words, which need no escapes.
@@ -75,7 +73,7 @@ _COUNTERS: list[tuple[str, str, str, Callable[[Series], Counter[str]]]] = [
     ("shadow_decisions", "What enforcing would have done.", "decision", lambda s: s.decisions),
 ]
 _HISTOGRAMS: list[tuple[str, str, Callable[[Series], Histogram]]] = [
-    ("queue_wait_seconds", "Wait before a request started.", lambda s: s.queue_wait),
+    ("queue_wait_seconds", "Wait before a request started, or left.", lambda s: s.queue_wait),
     (
         "time_to_first_token_seconds",
         "From a stream's arrival to its first output.",
@@ -130,6 +128,29 @@ def queues_text(tenants: Iterable[str], status: Status) -> Iterator[str]:
         every = ((model.name, tenant) for model in status.models for tenant in zeros)
         for key in chain(counts, (key for key in every if key not in counts)):
             yield f"kvgate_{name}{{{_labels(key[1], key[0])}}} {counts.get(key, 0)}.0\n"
+
+
+def waits_text(
+    tenants: Collection[str], status: Status, overloaded: Collection[str]
+) -> Iterator[str]:
+    """What the histogram of waits cannot know yet: the waits that are still going on."""
+    ages: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
+    for waiter in status.held:
+        ages[waiter.tenant, waiter.model].append(waiter.seconds)
+    yield header("oldest_wait_seconds", "The longest wait that is still going on.", "gauge")
+    every = ((tenant, model.name) for model in status.models for tenant in tenants)
+    for key in chain(ages, (key for key in every if key not in ages)):
+        seconds = max(ages.get(key, [0.0]))
+        yield f"kvgate_oldest_wait_seconds{{{_labels(*key)}}} {seconds:.3f}\n"
+    yield header("ongoing_wait_seconds", "Waits so far. It falls as they end.", "histogram")
+    for key, times in ages.items():
+        histogram = Histogram(_WAIT_BUCKETS)
+        for seconds in times:
+            histogram.observe(seconds)
+        yield histogram.text("kvgate_ongoing_wait_seconds", _labels(*key))
+    yield header("overloaded", "Whether the tenant suffers from a lack of capacity.", "gauge")
+    for tenant in tenants:
+        yield f'kvgate_overloaded{{tenant="{escaped(tenant)}"}} {int(tenant in overloaded)}.0\n'
 
 
 def header(name: str, text: str, kind: str) -> str:

@@ -1,11 +1,13 @@
 """A snapshot of the proxy. /status is its JSON, and the gauges are read from it."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 import orjson
 
 from kvgate.admission.messages import EngineStatus, ModelStatus, Priority
 from kvgate.reporting import Report
+from kvgate.telemetry.waits import Stage, Waiter, Waiting
 from kvgate.tenancy import QuotaStatus
 
 
@@ -59,7 +61,7 @@ class ModelView:
 
 @dataclass(frozen=True)
 class Totals:
-    """Since the process started, except for the waits, which are of the latest requests."""
+    """Since the process started. The waits are of the last minute, and of those who still wait."""
 
     outcomes: dict[str, int]
     tokens: dict[str, int]
@@ -72,8 +74,10 @@ class TenantView:
     name: str
     priority: str
     mode: str
-    num_waiting: int  # for room or for quota
+    num_waiting: int
     num_running: int
+    num_paused: int
+    waiting: Waiting
     quota: QuotaStatus
     totals: Totals
 
@@ -104,7 +108,22 @@ class Status:
     models: list[ModelView]
     upstreams: list[UpstreamView]
     tenants: list[TenantView]
-    quota_waits: list[QuotaWait] = field(default_factory=list)
+    waiting: list[Waiter] = field(default_factory=list)
+
+    @property
+    def held(self) -> list[Waiter]:
+        """Those who wait in kvgate."""
+        return [waiter for waiter in self.waiting if waiter.stage is not Stage.VLLM]
+
+    @property
+    def quota_waits(self) -> list[QuotaWait]:
+        counts = Counter((w.tenant, w.model) for w in self.waiting if w.stage is Stage.QUOTA)
+        return [QuotaWait(tenant, model, count) for (tenant, model), count in counts.items()]
+
+    def in_brief(self) -> dict[str, object]:
+        """Without the tenants, and with a summary of those who wait. Both can be thousands."""
+        fields = {name: value for name, value in vars(self).items() if name != "tenants"}
+        return fields | {"waiting": Waiting.of(self.held), "quota_waits": self.quota_waits}
 
 
 def to_json(value: object) -> bytes:

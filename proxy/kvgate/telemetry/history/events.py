@@ -31,6 +31,7 @@ class Events:
     def __init__(self, now: float) -> None:
         self.latest: deque[Event] = deque(maxlen=MAX_EVENTS)  # the newest first
         self._states: dict[str, str] = {}
+        self._lost: set[str] = set()
         self._is_store_down = False
         self.note(now, Tone.PLAIN, "kvgate started.")
 
@@ -44,11 +45,15 @@ class Events:
         before = self._states
         self._states = {each.name: "draining" for each in status.draining}
         self._states |= {each.name: each.state for each in status.upstreams}
+        self._lost &= self._states.keys()
         for upstream in status.upstreams:
             name, was = upstream.name, before.get(upstream.name)
             if upstream.state == "up" and was != "up":
-                self.note(now, Tone.GOOD, f"The replica {name} came up.")
+                verb = "is back" if name in self._lost else "came up"
+                self._lost.discard(name)
+                self.note(now, Tone.GOOD, f"The replica {name} {verb}.")
             elif upstream.state != "up" and was == "up":
+                self._lost.add(name)
                 self.note(now, Tone.BAD, f"The replica {name} was lost.", [upstream.problem or ""])
         for each in status.draining:
             if self._states[each.name] == "draining" != before.get(each.name):

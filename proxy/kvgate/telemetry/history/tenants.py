@@ -2,31 +2,37 @@
 
 A request has one *kind*: its outcome, with the clients that gave up set apart from those that left
 mid-answer. A late or stalled one is counted under that name too. A tenant is in *trouble* while a
-kind other than `ok` makes up a notable share of its latest requests.
+kind other than `ok` makes up a notable share of its requests of the last minute.
 """
 
 import heapq
 import math
-from collections import OrderedDict, defaultdict
-from collections.abc import Collection, Iterator
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import chain
 
 from kvgate.outcome import Outcome
 from kvgate.telemetry.harm import Harm
-from kvgate.telemetry.history.tally import HOUR_SECONDS, Tally
+from kvgate.telemetry.history.members import Members, Use
+from kvgate.telemetry.history.tally import (
+    HOUR_SECONDS,
+    MINUTE_SECONDS,
+    SLOT_SECONDS,
+    Tally,
+    start_of,
+)
 from kvgate.telemetry.record import Record
 from kvgate.telemetry.status import Status
+from kvgate.telemetry.waits import Quantiles, Waiter, wait_of
 
 NOBODY = ""  # those refused before their tenant was known
+REQUESTS = "requests"  # among the counts of kinds: all of them
 LASTING_SECONDS = 60.0  # a trouble or a wait counts as going on for this long after it last showed
 FADE_SECONDS = 300.0  # of harm, in the order of tenants
-MAX_MEMBERS = 5000
-MAX_MEMBERS_EACH = 50
 NOTABLE_SHARE = 0.01
 # People stop answers all the time, and a busy engine has the odd slow request.
 _NOTABLE_SHARES: dict[str, float] = {**dict.fromkeys(Harm, 0.05), Outcome.CLIENT_CLOSED: 0.25}
-MIN_CLIENTS_LEFT = 3
+MIN_COUNT = 3  # where one or two say nothing: clients that leave, and callers with no tenant
 
 
 def kind_of(record: Record, harms: list[Harm]) -> str:
@@ -35,108 +41,137 @@ def kind_of(record: Record, harms: list[Harm]) -> str:
 
 
 @dataclass(frozen=True, slots=True)
-class Trouble:
-    kind: str
-    count: int
-    num_requests: int  # of its tenant, in the same minutes
-    last_at: float
+class Troubles:
+    """One tenant's, with counts over one period."""
 
-
-@dataclass(frozen=True, slots=True)
-class MemberView:
     name: str
-    num_requests: int
-    num_harmed: int  # refused, failed, late, stalled or given up
-    last_at: float
+    last_at: dict[str, float]  # by kind
+    counts: dict[str, int]
+    period_seconds: int
+    enforced_at: float | None  # if its trial ended within the period, the counts begin here
 
 
 @dataclass(slots=True)
-class _Member:
-    last_at: float = 0.0
-    requests: Tally = field(default_factory=Tally)
-    harmed: Tally = field(default_factory=Tally)
-
-
-@dataclass(slots=True)
-class _Tenant:
-    seen_at: float = 0.0
-    requests: Tally = field(default_factory=Tally)
+class _Counts:
+    use: Use = field(default_factory=Use)
     kinds: defaultdict[str, Tally] = field(default_factory=lambda: defaultdict(Tally))
-    troubles: dict[str, tuple[float, float]] = field(default_factory=dict)  # first and last times
-    members: dict[str, _Member] = field(default_factory=dict)  # the least recent first
+    waits: dict[float, Quantiles] = field(default_factory=dict)  # the last minute's, by slot
+
+    def add(self, record: Record, kinds: set[str], now: float, *, is_harmed: bool) -> None:
+        self.use.add(record.prompt_tokens + record.output_tokens, now, is_harmed=is_harmed)
+        for kind in kinds:
+            self.kinds[kind].add(now)
+        if record.pauses or record.moves:
+            for name in ("pauses", "moves", "recomputed_tokens"):
+                self.kinds[name].add(now, getattr(record, name))
+        if (seconds := wait_of(record)) is not None:
+            if (slot := now - now % SLOT_SECONDS) not in self.waits:
+                self.waits = self.recent_waits(now) | {slot: Quantiles()}
+            self.waits[slot].add(seconds)
+
+    def recent_waits(self, now: float) -> dict[float, Quantiles]:
+        since = start_of(MINUTE_SECONDS, now)
+        return {at: waits for at, waits in self.waits.items() if at >= since}
+
+    def last(self, period_seconds: int, now: float) -> dict[str, int]:
+        tallies = ((REQUESTS, self.use.requests), *self.kinds.items())
+        return {kind: n for kind, tally in tallies if (n := tally.last(period_seconds, now))}
+
+
+@dataclass(slots=True)
+class _Tenant(_Counts):
+    seen_at: float = 0.0
+    troubles: dict[str, float] = field(default_factory=dict)  # when each kind last showed
     troubled_at: float = -math.inf
     harm: float = 0.0  # a count that fades, as of then
     # The logarithm of that, plus the time: it keeps its order among tenants as they all fade.
     standing: float = -math.inf
+    enforced_at: float = -math.inf
+    since_enforced: Counter[str] | None = None
 
 
 class Tenants:
+    """In its queries, a name of None stands for all requests together."""
+
     def __init__(self) -> None:
+        self.members = Members()
+        self._all = _Counts()
         self._tenants: OrderedDict[str, _Tenant] = OrderedDict()  # the least recent first
         self._troubled: dict[str, _Tenant] = {}
-        self._members: OrderedDict[tuple[str, str], None] = OrderedDict()
         self._waited_at: dict[str, float] = {}  # in the order in which they began to wait
         self._running: set[str] = set()
 
     @property
     def num_troubled(self) -> int:
-        return len(self._troubled)
+        return len(self._troubled) - (NOBODY in self._troubled)
 
     def add(self, record: Record, kind: str, harms: list[Harm], now: float) -> None:
-        name = record.tenant or NOBODY
+        name, kinds = record.tenant or NOBODY, {kind, *harms}
         tenant = self._tenants.get(name) or self._tenants.setdefault(name, _Tenant())
         self._tenants.move_to_end(name)
         tenant.seen_at = now
-        tenant.requests.add(now)
-        for each in {kind, *harms}:
-            tenant.kinds[each].add(now)
-            if each != Outcome.OK and name != NOBODY and _is_notable(tenant, each, now):
+        is_harmed = bool(harms) or kind not in (Outcome.OK, Outcome.CLIENT_CLOSED)
+        for counts in tenant, self._all:
+            counts.add(record, kinds, now, is_harmed=is_harmed)
+        use = self.members.seen(name, record.member or "", now)
+        use.add(record.prompt_tokens + record.output_tokens, now, is_harmed=is_harmed)
+        if tenant.since_enforced is not None:
+            if record.shadow:
+                return  # it was let in during the trial, so its fate is the trial's
+            tenant.since_enforced.update((REQUESTS, *kinds))
+        for each in kinds - {Outcome.OK}:
+            if self._is_notable(name, each, now):
                 self._troubled[name] = tenant
                 _note_trouble(tenant, each, now)
-        if member := record.member:
-            is_harmed = bool(harms) or kind not in (Outcome.OK, Outcome.CLIENT_CLOSED)
-            self._add_to_member(name, member, now, is_harmed=is_harmed)
+
+    def switched(self, name: str, now: float, *, is_enforced: bool) -> None:
+        """Its mode has changed. What went wrong in the old one is not held against the new."""
+        if tenant := self._tenants.get(name):
+            tenant.enforced_at = now if is_enforced else -math.inf
+            tenant.since_enforced = Counter() if is_enforced else None
+            tenant.troubles.clear()
+            self._troubled.pop(name, None)
 
     def sample(self, status: Status, now: float) -> None:
-        active = [tenant for model in status.models for tenant in model.admission.tenants]
-        self._running = {tenant.name for tenant in active}
-        waiting = chain(
-            (tenant.name for tenant in active if tenant.num_waiting),
-            (wait.tenant for wait in status.quota_waits),
-        )
+        self._running = {t.name for model in status.models for t in model.admission.tenants}
         lately = {name: at for name, at in self._waited_at.items() if now - at < LASTING_SECONDS}
-        self._waited_at = lately | dict.fromkeys(waiting, now)
-        for name in [n for n, t in self._troubled.items() if now - t.troubled_at > HOUR_SECONDS]:
+        self._waited_at = lately | dict.fromkeys((each.tenant for each in status.held), now)
+        since = start_of(HOUR_SECONDS, now)
+        for name in [n for n, t in self._troubled.items() if t.troubled_at < since]:
             del self._troubled[name]
         while self._tenants and now - next(iter(self._tenants.values())).seen_at > HOUR_SECONDS:
-            name, tenant = self._tenants.popitem(last=False)
-            for member in tenant.members:
-                del self._members[name, member]
+            self.members.forget(self._tenants.popitem(last=False)[0])
 
-    def counts(self, name: str, since: float, now: float) -> dict[str, int]:
-        kinds = tenant.kinds.items() if (tenant := self._tenants.get(name)) else ()
-        return {kind: count for kind, tally in kinds if (count := tally.between(since, now))}
+    def counts(self, name: str | None, period_seconds: int, now: float) -> dict[str, int]:
+        return self._counts(name).last(period_seconds, now)
 
-    def troubles(self, name: str, now: float) -> list[Trouble]:
-        """The latest of each kind within the hour, in the order in which the kinds first showed."""
+    def use(self, name: str, period_seconds: int, now: float) -> dict[str, int]:
+        return self._counts(name).use.last(period_seconds, now)
+
+    def waits(self, name: str | None, waiters: Iterable[Waiter], now: float) -> Quantiles:
+        """Of the requests that ended in the last minute, and of these, which still wait."""
+        ended = self._counts(name).recent_waits(now).values()
+        return Quantiles((waiter.seconds for waiter in waiters), *ended)
+
+    def troubles(self, name: str, period_seconds: int, now: float) -> Troubles | None:
+        """Over this period, or over the hour if the last of them was before it."""
         if (tenant := self._troubled.get(name)) is None:
-            return []
-        troubles = []
-        for kind, (began_at, last_at) in tenant.troubles.items():
-            if now - last_at <= HOUR_SECONDS:
-                end = now if now - last_at <= LASTING_SECONDS else last_at
-                period = max(began_at, now - HOUR_SECONDS), end
-                counts = tenant.kinds[kind].between(*period), tenant.requests.between(*period)
-                troubles.append(Trouble(kind, *counts, last_at))
-        return troubles
+            return None
+        if tenant.troubled_at < start_of(period_seconds, now):
+            period_seconds = HOUR_SECONDS
+        since = start_of(period_seconds, now)
+        last_at = {kind: at for kind, at in tenant.troubles.items() if at >= since}
+        if tenant.since_enforced is not None and tenant.enforced_at >= since:
+            counts = dict(tenant.since_enforced)
+            return Troubles(name, last_at, counts, period_seconds, tenant.enforced_at)
+        return Troubles(name, last_at, tenant.last(period_seconds, now), period_seconds, None)
 
-    def members(self, name: str, since: float, now: float) -> list[MemberView]:
-        members = tenant.members.items() if (tenant := self._tenants.get(name)) else ()
-        views = (
-            MemberView(n, m.requests.between(since, now), m.harmed.between(since, now), m.last_at)
-            for n, m in members
-        )
-        return sorted((view for view in views if view.num_requests), key=lambda view: view.name)
+    def current_troubles(self, now: float) -> Iterator[tuple[str, Collection[str]]]:
+        """Each tenant that has had trouble in the last minute, with its kinds."""
+        since = start_of(MINUTE_SECONDS, now)
+        for name, tenant in self._troubled.items():
+            if tenant.troubled_at >= since:
+                yield name, [kind for kind, at in tenant.troubles.items() if at >= since]
 
     def worst(self, names: Collection[str], count: int, now: float) -> list[str]:
         """Of those with trouble in the hour: the most harmed, and first if it goes on."""
@@ -157,39 +192,22 @@ class Tenants:
         yield from (name for name in names if name in self._tenants or name in self._running)
         yield from names
 
-    def _add_to_member(self, tenant: str, name: str, now: float, *, is_harmed: bool) -> None:
-        """Anyone can invent names, so the least recent ones make way."""
-        members = self._tenants[tenant].members
-        member = members[name] = members.pop(name) if name in members else _Member()
-        member.last_at = now
-        member.requests.add(now)
-        if is_harmed:
-            member.harmed.add(now)
-        self._members[tenant, name] = None
-        self._members.move_to_end((tenant, name))
-        if len(members) > MAX_MEMBERS_EACH:
-            self._drop_member(tenant, next(iter(members)))
-        elif len(self._members) > MAX_MEMBERS:
-            self._drop_member(*next(iter(self._members)))
+    def _counts(self, name: str | None) -> _Counts:
+        return self._all if name is None else self._tenants.get(name, _NOTHING)
 
-    def _drop_member(self, tenant: str, name: str) -> None:
-        del self._members[tenant, name], self._tenants[tenant].members[name]
+    def _is_notable(self, name: str, kind: str, now: float) -> bool:
+        count = self._tenants[name].kinds[kind].last(MINUTE_SECONDS, now)
+        if count < MIN_COUNT and (name == NOBODY or kind in (Outcome.CLIENT_CLOSED, Harm.GAVE_UP)):
+            return False
+        requests = self._counts(name or None).use.requests.last(MINUTE_SECONDS, now)
+        return count >= _NOTABLE_SHARES.get(kind, NOTABLE_SHARE) * requests
 
 
-def _is_notable(tenant: _Tenant, kind: str, now: float) -> bool:
-    count = tenant.kinds[kind].between(now - 60, now)
-    if kind in (Outcome.CLIENT_CLOSED, Harm.GAVE_UP) and count < MIN_CLIENTS_LEFT:
-        return False
-    return count >= _NOTABLE_SHARES.get(kind, NOTABLE_SHARE) * tenant.requests.between(
-        now - 60, now
-    )
+_NOTHING = _Counts()
 
 
 def _note_trouble(tenant: _Tenant, kind: str, now: float) -> None:
-    began_at, last_at = tenant.troubles.get(kind, (now, -math.inf))
-    if now - last_at > LASTING_SECONDS:
-        began_at = now - 60 if tenant.kinds[kind].between(now - 60, now - 60) else now
-    tenant.troubles[kind] = began_at, now
+    tenant.troubles[kind] = now
     tenant.harm = 1 + tenant.harm * math.exp((tenant.troubled_at - now) / FADE_SECONDS)
     tenant.troubled_at = now
     # It moves only when its harm has doubled, so that two tenants in like trouble hold still.

@@ -1,6 +1,5 @@
 """The points of the page's charts, over one span of time."""
 
-import math
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
@@ -8,31 +7,16 @@ import orjson
 
 from kvgate.telemetry.record import Record
 from kvgate.telemetry.status import Status
-
-_BINS_PER_DOUBLING = 16  # a quantile is then within about 2%
-
-
-class _Quantiles:
-    def __init__(self) -> None:
-        self._counts: Counter[int] = Counter()
-
-    def add(self, milliseconds: float) -> None:
-        self._counts[round(_BINS_PER_DOUBLING * math.log2(max(milliseconds, 0.1)))] += 1
-
-    def seconds(self, share: float) -> float | None:
-        left = share * self._counts.total()
-        for number in sorted(self._counts):
-            if (left := left - self._counts[number]) < 0:
-                return round(math.exp2(number / _BINS_PER_DOUBLING) / 1000, 4)
-        return None
+from kvgate.telemetry.waits import Quantiles, Stage
 
 
 @dataclass(slots=True)
 class _Step:
     at: float
     ended: Counter[str] = field(default_factory=Counter)
-    first_token: _Quantiles = field(default_factory=_Quantiles)
-    token_gap: _Quantiles = field(default_factory=_Quantiles)
+    first_token: Quantiles = field(default_factory=Quantiles)
+    unanswered: Quantiles = field(default_factory=Quantiles)  # streams, at the last sample
+    token_gap: Quantiles = field(default_factory=Quantiles)
     num_samples: int = 0
     limits: Counter[str] = field(default_factory=Counter)
     # The highest of each, so that a short peak outlives a long step. Absent if it was not known.
@@ -41,13 +25,14 @@ class _Step:
     observed: dict[str, float] = field(default_factory=dict)
 
     def to_json(self) -> orjson.Fragment:
+        first_token = Quantiles((), self.first_token, self.unanswered)
         point = {
             "at": self.at,
             "ended": self.ended,
             "limits": {name: round(n / self.num_samples, 2) for name, n in self.limits.items()},
             "reserved": self.reserved,
             "observed": self.observed,
-            "first_token": [self.first_token.seconds(share) for share in (0.5, 0.95)],
+            "first_token": [first_token.seconds(share) for share in (0.5, 0.95)],
             "token_gap": [self.token_gap.seconds(share) for share in (0.5, 0.95)],
             **self.levels,
         }
@@ -67,14 +52,15 @@ class Timeline:
         step = self._step_at(now)
         step.ended[kind] += 1
         if record.first_token_ms is not None:
-            step.first_token.add(record.first_token_ms)
+            step.first_token.add(record.first_token_ms / 1000)
         if record.token_gap_ms is not None:
-            step.token_gap.add(record.token_gap_ms)
+            step.token_gap.add(record.token_gap_ms / 1000)
 
     def sample(self, status: Status, limits: set[str], now: float) -> None:
         step = self._step_at(now)
         step.num_samples += 1
         step.limits.update(limits)
+        step.unanswered = Quantiles(each.seconds for each in status.waiting if each.stream)
         for name, level in levels_of(status).items():
             _raise(step.levels, name, level)
         for engine in (engine for model in status.models for engine in model.admission.engines):
@@ -99,10 +85,13 @@ def levels_of(status: Status) -> dict[str, float | None]:
     engines = [engine for upstream in status.upstreams for engine in upstream.engines]
     in_vllm = [engine.vllm_waiting for engine in engines if engine.vllm_waiting is not None]
     ratios = [model.demand_ratio for model in status.models if model.demand_ratio is not None]
+    stages = Counter(waiter.stage for waiter in status.waiting)
     return {
         "running": sum(tenant.num_running for tenant in tenants),
-        "for_room": sum(tenant.num_waiting for tenant in tenants),
-        "for_quota": sum(wait.num_waiting for wait in status.quota_waits),
+        "paused": sum(tenant.num_paused for tenant in tenants),
+        "for_room": stages[Stage.ROOM],
+        "for_quota": stages[Stage.QUOTA],
+        "for_intake": stages[Stage.INTAKE],
         "in_vllm": sum(in_vllm) if in_vllm else None,
         "demand": round(max(ratios), 2) if ratios else None,
     }

@@ -2,7 +2,7 @@
 // It is drawn only where it is known: a line across a gap would be a guess.
 
 const xOf = (view, at) => Math.min(100, Math.max(0, 100 - (100 * (view.now - at)) / view.span_seconds)).toFixed(2);
-const shownPoints = (view) => view.points.filter((point) => point.at + view.step_seconds > view.now - view.span_seconds);
+const shownPoints = (view) => view.points.filter((point) => point.at >= view.since);
 const peak = (view, valueOf) => Math.max(-1, ...shownPoints(view).map((point) => valueOf(point) ?? -1));
 
 function roundUp(number) {

@@ -26,16 +26,25 @@ function patch(old, node) {
   patchChildren(old, [...node.childNodes]);
 }
 
+// Nodes are reused by their place, so the focus has to follow its tenant when the order changes.
 function show(id, ...children) {
-  patchChildren(document.getElementById(id), [...el("div", {}, ...children).childNodes]);
+  const parent = document.getElementById(id);
+  const focused = parent.contains(document.activeElement) && document.activeElement;
+  const nameOf = (node) => JSON.stringify({ ...node.dataset });
+  const [name, preventScroll] = focused ? [nameOf(focused), !focused.matches(":focus-visible")] : [];
+  patchChildren(parent, [...el("div", {}, ...children).childNodes]);
+  if (!focused || (focused.isConnected && nameOf(focused) === name)) return;
+  const heir = [...parent.querySelectorAll(focused.localName)].find((node) => nameOf(node) === name);
+  if (heir) heir.focus({ preventScroll });
+  else focused.blur();
 }
 
 const row = (name, ...cells) =>
   el("tr", {}, el("th", { scope: "row" }, name), cells.map((cell) => el("td", {}, cell)));
 
-// `columns` maps each heading to its explanation.
+// A column is its heading, and the period that its figures cover.
 function table(columns, rows) {
-  const headings = Object.entries(columns).map(([text, title]) => el("th", { scope: "col", title }, text));
+  const headings = columns.map(([text, period]) => el("th", { scope: "col" }, text, period && el("small", {}, period)));
   return el("table", {}, el("thead", {}, el("tr", {}, headings)), el("tbody", {}, rows));
 }
 

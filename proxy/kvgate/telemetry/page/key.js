@@ -25,7 +25,7 @@ function fetchWithKey(address, options) {
 
 function askForKey() {
   const title = storedKey() ? "That key is not valid." : "This page needs a key.";
-  show("verdict", verdict("warn", title, "Enter one of admin.api_keys. If none is set, open the link that kvgate printed when it started."));
+  showVerdict(verdict("warn", title, "Enter one of admin.api_keys. If none is set, open the link that kvgate printed when it started."));
   show("process");
   show("spans");
   if (!signIn.hidden) return;

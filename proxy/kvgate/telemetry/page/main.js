@@ -33,7 +33,7 @@ function showView(view) {
 
 function showAbsence() {
   const since = latest ? `These figures are from ${clock(latest, latest.now, "medium")}. ` : "";
-  show("verdict", verdict("bad", "kvgate does not answer.", `${since}The page keeps trying.`));
+  showVerdict(verdict("bad", "kvgate does not answer.", `${since}The page keeps trying.`));
   show("process");
 }
 
@@ -46,7 +46,8 @@ function wantedSpan() {
 
 async function fetchView(seconds) {
   const opened = choices.get("tenant");
-  const query = new URLSearchParams({ seconds, find: filter.value, tenant: opened ?? "" });
+  const focused = document.activeElement?.dataset.tenant ?? "";
+  const query = new URLSearchParams({ seconds, find: filter.value, tenant: opened ?? "", focused });
   const reply = await fetchWithKey(`history?${query}`, { signal: AbortSignal.timeout(PATIENCE_MS) });
   if (reply.status === 401) return LOCKED;
   if (!reply.ok) return null;
@@ -72,14 +73,16 @@ async function poll() {
   showView((latest = view));
 }
 
-document.addEventListener("click", ({ target }) => {
-  const { seconds, tenant } = target.closest("button")?.dataset ?? {};
+document.addEventListener("click", async ({ target }) => {
+  const { seconds, tenant, goto } = target.closest("button")?.dataset ?? {};
   if (seconds) choices.set("seconds", seconds);
-  else if (tenant == null) return;
+  else if (!tenant && !goto) return;
   else if (tenant === choices.get("tenant")) choices.delete("tenant");
-  else choices.set("tenant", tenant);
+  else choices.set("tenant", tenant ?? goto);
+  if (goto) filter.value = "";
   history.replaceState(null, "", `#${choices}`);
-  poll();
+  await poll();
+  if (goto) document.querySelector("[data-tenant][aria-expanded=true]")?.focus();
 });
 filter.addEventListener("input", poll);
 signIn.addEventListener("submit", (event) => {

@@ -8,7 +8,7 @@ function engineFacts(upstream, { admission, vllm_running, vllm_waiting, vllm_pre
     admission.capacity_tokens == null ? "Capacity unknown" : `Holds ${count(admission.capacity_tokens)} tokens`,
     admission.foreign_tokens > 0 && admission.available && `${short(admission.foreign_tokens)} used by others`,
     vllm_running != null && `in vLLM: ${count(vllm_running)} running, ${count(vllm_waiting)} waiting`,
-    vllm_preemptions != null && `${count(vllm_preemptions)} preempted`,
+    vllm_preemptions != null && `${count(vllm_preemptions)} preempted since its start`,
     (age > STALE_SECONDS || !admission.available) && `no reading for ${duration(Math.max(1, age))}`,
     admission.token_gap_seconds != null && `keeps tokens ${duration(admission.token_gap_seconds)} apart`,
     admission.token_gap_unreachable && "cannot reach a tenant's max_token_gap_ms",
@@ -34,6 +34,14 @@ function cacheView(view, upstream, engine) {
   ];
 }
 
+function stateOf({ state, is_drained, num_running }) {
+  if (!is_drained || state !== "up") return [state, STATE_TONES[state] ?? "bad"];
+  return num_running ? [`draining, ${count(num_running)} running`, "warn"] : ["drained and empty", "plain"];
+}
+
+const resumeNote = ({ state, resume_problem }) =>
+  state === "up" && el("small", {}, resume_problem ? `Cannot continue answers: ${resume_problem}` : "Can continue paused and moved answers.");
+
 function replicaCard(name, model, state, tone, ...content) {
   const heading = [el("h2", {}, "KV cache of ", named(name)), model && el("small", {}, model)];
   const badge = el("span", { class: `state ${tone}` }, state);
@@ -44,10 +52,10 @@ function showReplicas(view) {
   const cards = view.status.upstreams.flatMap((upstream) =>
     (upstream.engines.length ? upstream.engines : [null]).map((engine) => {
       const name = joined(upstream.name, upstream.engines.length > 1 && `engine ${engine.rank}`);
-      const tone = STATE_TONES[upstream.state] ?? "bad";
+      const [state, tone] = stateOf(upstream);
       const problem = upstream.problem && el("p", {}, el("span", { class: tone }, upstream.problem));
       const cache = engine ? cacheView(view, upstream, engine) : empty("It is shown once the replica answers.");
-      return replicaCard(name, upstream.model, upstream.state, tone, problem, cache);
+      return replicaCard(name, upstream.model, state, tone, problem, cache, resumeNote(upstream));
     }),
   );
   for (const { name, num_running } of view.status.draining) {

@@ -2,22 +2,6 @@
 
 const FEW_TENANTS = 12;
 const NEARLY_SPENT = 0.9;
-// A narrow screen leaves out Running, Served and Wait p95, which an opened row has too.
-const TENANT_COLUMNS = {
-  Tenant: "With its priority, and its trouble if it has had any",
-  Running: "Requests inside vLLM",
-  Waiting: "Requests that wait for room or for quota",
-  "Wait p95": "The 95th percentile wait of its latest requests",
-  Served: "Requests answered in the time shown",
-  Refused: "Requests refused or failed in the time shown",
-  "Given up": "Requests whose client left, in the time shown",
-};
-const MEMBER_COLUMNS = {
-  Member: "Those seen lately, and those with a budget",
-  Requests: "That ended in the time shown",
-  Harmed: "Refused, failed, slow, or given up before any output",
-  Last: "When its last request ended",
-};
 
 const hitRate = ({ prompt_cached = 0, prompt_uncached = 0 }) => prompt_cached / (prompt_cached + prompt_uncached);
 const tally = (number, tone = "") => el("span", { class: number ? tone : "zero" }, count(number));
@@ -33,24 +17,27 @@ function budgetMeter({ limit_tokens, left_tokens }) {
 }
 
 function budgetFact(budget) {
-  const when = new Date(budget.resets_at).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
-  return [`Budget for the ${budget.period}`, [budgetMeter(budget), `, until ${when}`]];
+  return [`Budget for the ${budget.period}`, [budgetMeter(budget), `, until ${date(budget.resets_at)}`]];
 }
 
-// Those seen in the time shown, and then those that only have a budget. The harmed come first.
-function membersTable(view, budgets) {
-  const members = new Map(view.members.map((member) => [member.name, member]));
-  for (const { member: name } of budgets) if (name != null && !members.has(name)) members.set(name, { name });
-  const memberRow = ({ name, num_requests = 0, num_harmed = 0, last_at }) => {
-    const own = budgets.filter(({ member }) => member === name);
-    const lines = own.map((budget) => el("small", { class: "budget" }, budgetMeter(budget), ` for the ${budget.period}`));
-    return row([named(name), lines], tally(num_requests), tally(num_harmed, "warn"), last_at == null ? UNKNOWN : clock(view, last_at));
+// With a budget, the share is of that. Without, it is of the tenant's tokens in the time shown.
+function membersTable(view) {
+  const { rows, rest, num_more, budget } = view.members;
+  const span = `last ${spanName(view.span_seconds)}`;
+  const total = sum([...rows, rest].map(({ tokens }) => tokens));
+  const memberRow = (title, { tokens, spent, requests, harmed }) => {
+    const share = budget ? [percent(spent / budget.limit_tokens), el("small", {}, short(spent))] : percent(tokens / total);
+    return row(title, share, short(tokens), tally(requests), tally(harmed, "warn"));
   };
-  const rows = [...members.values()].sort((a, b) => !a.num_harmed - !b.num_harmed).map(memberRow);
-  return [
-    rows.length > 0 && el("div", { class: "members" }, table(MEMBER_COLUMNS, rows)),
-    view.num_named_members > rows.length && el("small", {}, `The settings name ${plural(view.num_named_members, "member")}.`),
+  const title = ({ name, budgets }) => [
+    name ? named(name) : el("i", {}, "No name given"),
+    budgets.map((own) => el("small", { class: "budget" }, budgetMeter(own), ` for the ${own.period}`)),
   ];
+  const share = budget ? ["Of the budget", budget.period === "day" ? "today" : "this month"] : ["Share", span];
+  const columns = [["Member"], share, ["Tokens", span], ["Requests", span], ["Harmed", span]];
+  const others = (num_more > 0 || rest.requests > 0) && memberRow(el("i", {}, num_more ? `${count(num_more)} or more others` : "Others"), rest);
+  const content = table(columns, [rows.map((member) => memberRow(title(member), member)), others]);
+  return rows.length > 0 && el("div", { class: "members", tabindex: 0, role: "group", "aria-label": "Members" }, content);
 }
 
 function reasonFacts(counts) {
@@ -58,35 +45,40 @@ function reasonFacts(counts) {
   return kinds.map((kind) => [`${count(counts[kind])} ${groupOf(kind)}`, [KINDS[kind][1], " ", el("code", {}, kind)]]);
 }
 
-function tenantDetails(view, { num_running, quota, totals, counts }) {
+function tenantDetails(view, { num_running, num_paused, waiting, quota, totals, counts }) {
   const used = (name, fraction) => fraction != null && [name, meter(fraction, `${percent(fraction)} in use`)];
   const budgets = quota.budgets.filter(({ member }) => member == null);
+  const span = `in the last ${spanName(view.span_seconds)}`;
   return [
     facts([
-      [`${count(counts.ok ?? 0)} served`, `in the last ${spanName(view.span_seconds)}, and ${count(num_running)} running`],
-      ...reasonFacts(counts),
-      totals.wait_p50_seconds != null &&
-        ["Latest waits", `median ${duration(totals.wait_p50_seconds)}, p95 ${duration(totals.wait_p95_seconds)}`],
+      ["Now", joined(`${count(num_running)} running`, num_paused && `${count(num_paused)} paused`, waiting.count && waitingWords(waiting))],
+      [`${count(counts.ok ?? 0)} served`, span],
+      ...reasonFacts(counts).map(([name, reason]) => [name, [`${span}: `, reason]]),
+      resumeWords(counts) && ["Answers continued", `${span}: ${resumeWords(counts)}`],
+      totals.wait_p50_seconds != null && [
+        "Waits",
+        `median ${duration(totals.wait_p50_seconds)}, p95 ${duration(totals.wait_p95_seconds)} in the last minute, with those who still wait`,
+      ],
       ["Prefix hits", `${percent(hitRate(totals.tokens))} since the start`],
       used("Request quota", quota.requests_used),
       used("Token quota", quota.tokens_used),
       ...(budgets.length ? budgets.map(budgetFact) : [["Budget", "none"]]),
-      !view.members.length && ["Members", "none seen"],
     ]),
-    membersTable(view, quota.budgets),
+    membersTable(view),
   ];
 }
 
 function tenantRows(view, tenant) {
-  const { name, counts, troubles } = tenant;
-  const current = troubles.filter((trouble) => isGoingOn(view, trouble));
+  const { name, counts, waiting } = tenant;
+  const troubles = Object.entries(tenant.troubles?.last_at ?? {});
+  const current = troubles.filter(([, at]) => isGoingOn(view, at));
   // Only what is going on is in colour.
   const column = (tone, ...groups) =>
-    tally(inGroups(counts, ...groups), current.some(({ kind }) => groups.includes(groupOf(kind))) ? tone : "");
-  const reason = (trouble) =>
-    isGoingOn(view, trouble)
-      ? el("small", { class: "reason" }, el("span", { class: TONES[groupOf(trouble.kind)] }, kindWords(trouble.kind)))
-      : el("small", { class: "reason" }, `until ${clock(view, trouble.last_at)}, ${kindWords(trouble.kind)}`);
+    tally(inGroups(counts, ...groups), current.some(([kind]) => groups.includes(groupOf(kind))) ? tone : "");
+  const reason = ([kind, at]) =>
+    isGoingOn(view, at)
+      ? el("small", { class: "reason" }, el("span", { class: TONES[groupOf(kind)] }, kindWords(kind)))
+      : el("small", { class: "reason" }, `until ${clock(view, at)}, ${kindWords(kind)}`);
   const isOpen = name === view.opened;
   const title = [
     el("button", { "data-tenant": name, "aria-expanded": isOpen }, named(name)),
@@ -98,7 +90,7 @@ function tenantRows(view, tenant) {
     row(
       title,
       tally(tenant.num_running),
-      tally(tenant.num_waiting, "warn"),
+      [tally(waiting.count, "warn"), waiting.oldest_seconds >= NOTICED_SECONDS && el("small", {}, `oldest ${duration(waiting.oldest_seconds)}`)],
       duration(tenant.totals.wait_p95_seconds),
       column("", "served"),
       column("bad", "refused", "failed"),
@@ -111,11 +103,14 @@ function tenantRows(view, tenant) {
 function showTenants(view) {
   const { tenants, num_found, nobody } = view;
   filter.hidden = view.num_tenants <= FEW_TENANTS && !filter.value;
+  const span = `last ${spanName(view.span_seconds)}`;
+  // A narrow screen leaves out Running, Wait p95 and Served, which an opened row has too.
+  const columns = [["Tenant"], ["Running", "now"], ["Waiting", "now"], ["Wait p95", "last min"], ["Served", span], ["Refused", span], ["Given up", span]];
   const strangers = reasonFacts(nobody);
   show(
     "tenants",
-    tenants.length ? table(TENANT_COLUMNS, tenants.map((tenant) => tenantRows(view, tenant))) : empty("No tenant has such a name."),
+    tenants.length ? table(columns, tenants.map((tenant) => tenantRows(view, tenant))) : empty("No tenant has such a name."),
     num_found > tenants.length && empty(`${count(num_found - tenants.length)} more. The filter finds them.`),
-    strangers.length > 0 && el("div", { id: "nobody" }, el("h3", {}, "Without a tenant"), facts(strangers)),
+    strangers.length > 0 && el("div", { id: "nobody" }, el("h3", {}, `Without a tenant, ${span}`), facts(strangers)),
   );
 }

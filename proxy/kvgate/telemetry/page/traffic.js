@@ -14,26 +14,29 @@ const LIMIT_COLOURS = {
 };
 
 function showFigures(view) {
-  const { levels, status } = view;
-  const ended = (...groups) => sum(shownPoints(view).map((point) => inGroups(point.ended, ...groups)));
-  const wait = Math.max(0, ...status.models.flatMap(({ admission }) => Object.values(admission.predicted_wait_seconds)));
+  const { levels, status, counts } = view;
+  const ended = (...groups) => inGroups(counts, ...groups);
+  const { waiting } = status;
   const waits = joined(
+    waiting.count && `median ${duration(waiting.median_seconds)}, oldest ${duration(waiting.oldest_seconds)}`,
     levels.for_quota && `${count(levels.for_quota)} for quota`,
-    wait && `up to ${duration(wait)} predicted`,
-    levels.in_vllm && `${count(levels.in_vllm)} more inside vLLM`,
+    levels.in_vllm && Object.values(view.limits).includes("inside_vllm") && `${count(levels.in_vllm)} more inside vLLM`,
   );
   const figure = (name, value, note) => el("div", {}, el("dt", {}, name), el("dd", {}, value, el("small", {}, note)));
   const span = `last ${spanName(view.span_seconds)}`;
   show(
     "figures",
-    figure("Running", count(levels.running), "requests in vLLM"),
-    figure("Waiting", count(levels.for_room + levels.for_quota), waits || "no wait predicted"),
+    figure("Running", count(levels.running), joined("now", levels.paused && `${count(levels.paused)} more paused`)),
+    figure("Waiting", count(waiting.count), joined("now", waits)),
     figure("Demand", percent(levels.demand), "of the capacity, last 30 s"),
     figure("Served", count(ended("served")), span),
     figure("Refused", count(ended("refused", "failed")), `or failed, ${span}`),
     figure("Given up", count(ended("given up")), span),
   );
 }
+
+const resumeWords = ({ pauses = 0, moves = 0, recomputed_tokens = 0 }) =>
+  pauses + moves > 0 && `${plural(pauses, "pause")}, ${plural(moves, "move")}, ${short(recomputed_tokens)} tokens computed again`;
 
 function showTraffic(view) {
   const present = (series) => series.filter(([, , valueOf]) => peak(view, valueOf) > 0);
@@ -57,6 +60,8 @@ function showTraffic(view) {
   const queues = [
     ["for room", "blue", (point) => point.for_room],
     ["for quota", "grey", (point) => point.for_quota],
+    ["for the proxy", "pink", (point) => point.for_intake],
+    ["paused", "teal", (point) => point.paused],
     ["inside vLLM", "amber", (point) => point.in_vllm],
   ];
   const strip = present(
@@ -67,12 +72,14 @@ function showTraffic(view) {
     ["offered", "blue", (point) => point.demand],
   ];
   const limits = strip.length > 0 && el("div", { class: "note" }, el("small", {}, "Limited by"), legend(strip));
+  const note = (text) => text && el("div", { class: "note" }, el("small", {}, text));
+  const resumed = resumeWords(view.counts);
   show(
     "traffic",
-    card("Requests a second", { bars: present(ended), least: 1, format: short }),
+    card("Requests a second", { bars: present(ended), least: 1, format: short }, note(resumed && `Last ${spanName(view.span_seconds)}: ${resumed}`)),
     card("Waiting", { bars: present(queues), strip, least: 10, format: short }, limits),
     card("Demand", { lines: demand, least: 2, format: percent }),
-    card("First token", { lines: quantiles("first_token"), least: 0.2, format: duration }),
+    card("First token", { lines: quantiles("first_token"), least: 0.2, format: duration }, note("Streams that still wait count with their wait so far.")),
     card("Gap between tokens", { lines: quantiles("token_gap"), least: 0.02, format: duration }),
   );
 }

@@ -1,68 +1,104 @@
-// A shadow trial: what vLLM did by itself, what kvgate's checks said, and what follows.
+// A shadow trial: what vLLM did by itself, what kvgate's checks said, and how enforcing compares.
 
-const MIN_REQUESTS = 50;
-const NOTABLE_HARM = 0.01;
 const NOTABLE_HELD = 0.02;
-const NOTABLE_LOSS = 0.1; // of the prompts' tokens
-const MIN_HARMED = 3; // people stop the odd answer even on an idle server
+const NOTABLE_LOSS = 0.1;
+const UNLIKE_LOAD = 1.5;
 const HELD_NOTE =
   "Each request was checked as it arrived, beside all that the trial had let in. Enforcing would have let in less, so it might have held fewer. How long they would have waited is unknown.";
 
 const causeWords = (cause) => LIMITS[cause === "cap" ? "tenant" : cause][0];
+const shareOf = (side, number) => number / Math.max(1, side.requests);
+const ofAll = (side, number) => `${count(number)} (${percent(shareOf(side, number))})`;
+const perMinute = (side, number) => (side.busy_seconds >= 1 ? (60 * number) / side.busy_seconds : null);
 
-function conclusion(trial, lostShare) {
-  const { num_requests, num_harmed, in_vllm } = trial;
-  if (num_requests < MIN_REQUESTS) return ["plain", "Too early to say.", `It takes ${MIN_REQUESTS} requests.`];
-  // kvgate cannot time the first token of a plain request, but vLLM does.
-  const unseen = Math.min(num_requests - trial.num_streams, in_vllm.late_first_tokens ?? 0);
-  const harmed = Math.max(num_harmed, unseen);
-  const harm = harmed < MIN_HARMED ? 0 : Math.min(1, harmed / num_requests);
-  const reasons = [
-    harm >= NOTABLE_HARM && `${percent(harm)} of requests were late, stalled, failed or given up`,
-    lostShare >= NOTABLE_LOSS && `${percent(lostShare)} of prompt tokens were computed again`,
-  ].filter(Boolean);
-  if (reasons.length) return ["warn", "Enforcing is worth trying.", `Without it, ${reasons.join(", and ")}.`];
-  const held = sum(Object.values(trial.would_wait_for)) / num_requests;
-  if (held < NOTABLE_HELD) return ["good", "vLLM has coped by itself.", "At this load, enforcing would add little but the tenants' limits."];
-  return ["plain", "vLLM has coped by itself.", `Enforcing would have held ${percent(held)} of requests, perhaps only briefly.`];
+function trialConclusion({ conclusion, before, failures, would_wait_for, min_requests }) {
+  const [kind] = Object.entries(failures).sort((a, b) => b[1] - a[1])[0] ?? [];
+  const failed = kind && `${ofAll(before, before.failed)} failed. The commonest cause: ${KINDS[kind][1]}.`;
+  if (conclusion === "too_early") return ["plain", "Too early to say.", `It takes ${min_requests} requests.`];
+  if (conclusion === "failing") return ["bad", "Requests have failed.", `${failed} That is no evidence for enforcing, so find its cause first.`];
+  if (conclusion === "worth_trying") {
+    const reasons = [
+      before.harmed > 0 && `${percent(shareOf(before, before.harmed))} of requests were late, stalled or given up`,
+      before.lost_share >= NOTABLE_LOSS && `at least ${percent(before.lost_share)} of prompt tokens were computed again`,
+    ];
+    return ["warn", "Enforcing is worth trying.", `Without it, ${reasons.filter(Boolean).join(", and ")}.`, failed && ` Also, ${failed}`];
+  }
+  const held = shareOf(before, sum(Object.values(would_wait_for)));
+  const agreed = before.slow - before.late;
+  return [
+    held < NOTABLE_HELD && !(agreed > 0) ? "good" : "plain",
+    "vLLM has coped by itself.",
+    agreed > 0 && `${count(agreed)} took over 5 s to begin, but within the wait that their tenant allows. `,
+    held < NOTABLE_HELD
+      ? "At this load, enforcing would add little but the tenants' limits."
+      : `Enforcing would have held ${percent(held)} of requests, perhaps only briefly.`,
+  ];
+}
+
+function comparison({ conclusion, before, after }) {
+  if (conclusion === "too_early") return ["plain", "Too early to compare.", "Enforcing has seen too few requests."];
+  const [tone, title] = {
+    better: ["good", "Better with enforcing."],
+    same: ["plain", "Much the same with enforcing."],
+    worse: ["warn", "Worse with enforcing."],
+  }[conclusion];
+  const good = (side) => `${count(side.good)} of ${count(side.requests)}`;
+  const [old, now] = [before, after].map((side) => perMinute(side, side.requests));
+  const isUnlike = old && now && Math.max(old / now, now / old) > UNLIKE_LOAD;
+  return [
+    tone,
+    title,
+    `${good(after)} requests were good, against ${good(before)} in the trial.`,
+    isUnlike && ` The loads differ: ${count(now)} requests a busy minute, retries included, against ${count(old)}.`,
+    conclusion === "worse" && " The tenants' rows say why requests are refused or late.",
+  ];
+}
+
+const TRIAL_ROWS = [
+  ["Requests", (side) => count(side.requests)],
+  ["Good: in time, and without a stall", (side) => ofAll(side, side.good)],
+  ["Good, per busy minute", (side) => count(perMinute(side, side.good))],
+  ["Over 5 s to the first token", (side) => ofAll(side, side.slow)],
+  ["Of those, later than the tenant allows", (side) => ofAll(side, side.late)],
+  ["Stalled for over 1 s", (side) => ofAll(side, side.stalled)],
+  ["Given up before any output", (side) => ofAll(side, side.gave_up)],
+  ["Refused by kvgate", (side) => ofAll(side, side.refused)],
+  ["Failed", (side) => ofAll(side, side.failed)],
+  ["Preemptions in vLLM", (side) => count(side.preemptions)],
+];
+
+function wouldHave({ before, would_refuse, would_wait_for }) {
+  const [rules, holds] = [would_refuse, would_wait_for].map(Object.entries);
+  const pairs = [
+    ...holds.map(([cause, number]) => [`Held: ${causeWords(cause)}`, ofAll(before, number)]),
+    !holds.length && ["Held", "0"],
+    ...rules.map(([kind, number]) => [`Refused: ${KINDS[kind][1]}`, ofAll(before, number)]),
+    !rules.length && ["Refused by its settings", "0"],
+  ];
+  return el("div", {}, el("h3", {}, "Enforcing would have"), facts(pairs), holds.length > 0 && el("small", {}, HELD_NOTE));
 }
 
 function showTrial(view) {
   const { trial } = view;
   document.getElementById("trial").hidden = !trial;
   if (!trial) return;
-  const { num_requests, harms, in_vllm } = trial;
-  const share = (number) => number / Math.max(1, num_requests);
-  const ofAll = (number = 0) => `${count(number)} (${percent(share(number))})`;
-  const lost = Math.max(0, in_vllm.repeated_tokens - in_vllm.found_tokens) || 0;
-  const lostShare = Math.min(1, lost / Math.max(1, trial.prompt_tokens));
-  const rules = Object.entries(trial.would_refuse);
-  const holds = Object.entries(trial.would_wait_for);
-  const [tone, title, text] = conclusion(trial, lostShare);
-  const caution = rules.length > 0 && ` First check the ${plural(sum(rules.map(([, n]) => n)), "request")} that the settings would refuse.`;
-  const column = (heading, pairs, note) => el("div", {}, el("h3", {}, heading), facts(pairs), note && el("small", {}, note));
+  const { before, after } = trial;
+  const when = (side) => clock(view, view.now - (view.wall_time - side.began_at));
+  const sides = after ? [before, after] : [before];
+  const columns = [["Observed"], ["Shadow", after ? `${when(before)} to ${when(after)}` : `since ${when(before)}`], after && ["Enforced", `since ${when(after)}`]];
+  const rows = TRIAL_ROWS.map(([name, text]) => row(name, ...sides.map(text)));
+  const lost = row("Prefix hits lost, in tokens, at least", `${short(before.lost_tokens)} (${percent(before.lost_share)})`, ...(after ? [UNKNOWN] : []));
+  const numRefused = sum(Object.values(trial.would_refuse));
+  const caution = numRefused > 0 && ` First check the ${plural(numRefused, "request")} that the settings would refuse.`;
   show(
     "trial",
-    el("div", { class: "heading" }, el("h2", {}, "Shadow trial"), el("p", {}, `${plural(num_requests, "request")} since ${clock(view, trial.began_at)}`)),
-    el("div", { class: "conclusion" }, verdict(tone, title, text, caution)),
+    el("div", { class: "heading" }, el("h2", {}, after ? "Before and after enforcing" : "Shadow trial")),
     el(
       "div",
-      { class: "columns" },
-      column("Observed, without admission control", [
-        ["Late first token", ofAll(harms.late)],
-        trial.num_streams < num_requests && ["Over 5 s by vLLM's clock, plain requests too", count(in_vllm.late_first_tokens)],
-        ["Stalled for over 1 s", ofAll(harms.stalled)],
-        ["Given up before any output", ofAll(harms.gave_up)],
-        ["Failed in vLLM", ofAll(trial.num_failed)],
-        ["Preemptions", count(in_vllm.preemptions)],
-        ["Prefix hits lost", `${short(lost)} tokens (${percent(lostShare)})`],
-      ]),
-      column("Enforcing would have", [
-        ...holds.map(([cause, number]) => [`Held: ${causeWords(cause)}`, ofAll(number)]),
-        !holds.length && ["Held", "0"],
-        ...rules.map(([kind, number]) => [`Refused: ${KINDS[kind][1]}`, ofAll(number)]),
-        !rules.length && ["Refused by its settings", "0"],
-      ], holds.length > 0 && HELD_NOTE),
+      { class: "conclusion" },
+      after ? verdict(...comparison(trial)) : verdict(...trialConclusion(trial), caution),
+      !after && view.trial_problem && el("small", {}, view.trial_problem),
     ),
+    el("div", { class: "columns" }, el("div", { class: "sides" }, table(columns.filter(Boolean), [rows, lost])), !after && wouldHave(trial)),
   );
 }

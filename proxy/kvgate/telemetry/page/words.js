@@ -25,11 +25,12 @@ function clock(view, at, timeStyle = "short") {
   return date.toLocaleString([], isOld ? { dateStyle: "short", timeStyle: "short" } : { timeStyle });
 }
 
+const date = (text) => new Date(text).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+
 const spanName = (seconds) => (seconds === 3600 ? "hour" : `${seconds / 60} min`);
 
-// For each `Limit` of the admission core, and two more: a short name, a title and what it means.
+// For each `Limit` that can hold a request, and two more: a short name, a title and what it means.
 const LIMITS = {
-  nothing: ["nothing", "Nothing limits admission.", "Requests start as they arrive."],
   kv_cache: ["KV cache", "Limited by the KV cache.", "The next request starts when running ones free enough room."],
   prefill: ["prefill", "Limited by prefill.", "vLLM has all the prompts that it can read for now."],
   pace: ["pace", "Limited by the pace.", "Starting more now would slow running streams past their max_token_gap_ms."],
@@ -67,15 +68,41 @@ const KINDS = {
   upstream_timeout: ["failed", "vLLM went silent"],
   gave_up: ["given up", "the client left before any output"],
   client_closed: ["given up", "the client left mid-answer"],
-  late: ["slow", "over 5 s to the first token"],
+  late: ["slow", "a first token later than the tenant allows"],
   stalled: ["slow", "the stream stalled for over 1 s"],
+};
+// What to do next, by the cause of an overload or by an outcome.
+const SEE_LOG = "The request log names the replica, and vLLM's own log has the error.";
+const ADVICE = {
+  overload: "Add a replica, or have less important work wait: give it a batch tenant or a quota.",
+  on_trial: "Set mode: enforce to order the queue, or add a replica.",
+  inside_vllm: "Send all of vLLM's traffic through kvgate, or add a replica.",
+  sequences: "Raise vLLM's --max-num-seqs, or add a replica.",
+  pace: "Raise max_token_gap_ms, or add a replica.",
+  intake: "The proxy itself is short of memory or CPU. Raise limits.max_memory_bytes, or add a proxy.",
+  no_replica: "Bring a replica up. Each one's card has its state.",
+  upstream_unavailable: "Bring a replica up. Each one's card has its state.",
+  upstream_error: SEE_LOG,
+  upstream_timeout: SEE_LOG,
+  upstream_refused: "The callers' replies have vLLM's reason.",
+  internal_error: "kvgate's stderr has the cause.",
+  invalid_api_key: "Check that the callers' keys are among a tenant's api_keys.",
+  model_not_found: "Check the model's name in the clients, and the tenant's models.",
+  route_not_found: "Check the clients' base URL, and root_path.",
+  method_not_allowed: "Check the clients' base URL.",
+  invalid_request: "The callers' replies name the field.",
+  field_not_allowed: "The callers' replies name the field.",
+  context_length_exceeded: "Have callers send less, or set on_context_overflow: clamp.",
+  request_too_large_for_tenant: "Raise the tenant's limits, or have it send less.",
+  body_too_large: "Raise the limit on bodies, or have callers send less.",
+  body_timeout: "Check the network between the callers and kvgate.",
+  rate_limit_exceeded: "If that is not meant, raise its quota.",
+  budget_exceeded: "Its row shows who used it.",
 };
 const TONES = { refused: "bad", failed: "bad", "given up": "warn", slow: "warn" };
 
-const groupOf = (kind) => KINDS[kind][0];
+const groupOf = (kind) => KINDS[kind]?.[0];
 const inGroups = (counts, ...groups) =>
   sum(Object.entries(counts).map(([kind, number]) => (groups.includes(groupOf(kind)) ? number : 0)));
 const kindWords = (kind) => `${groupOf(kind)}: ${KINDS[kind][1]}`;
-const troubleWords = ({ kind, count: number, num_requests }) =>
-  `${count(number)} of ${plural(num_requests, "request")} ${kindWords(kind)}`;
-const isGoingOn = (view, trouble) => view.now - trouble.last_at <= view.lasting_seconds;
+const isGoingOn = (view, lastAt) => view.now - lastAt <= view.lasting_seconds;
