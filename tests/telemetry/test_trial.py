@@ -2,6 +2,7 @@
 
 import shutil
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,10 +13,12 @@ from kvgate.settings import Tenant
 from kvgate.telemetry import harm
 from kvgate.telemetry.harm import harms_of
 from kvgate.telemetry.history.trial import KEPT_SECONDS, Trial, followed
+from kvgate.telemetry.waits import Stage, Waiter
 from tests.support import behaviours as do
 from tests.support.gate import Gate, settings_for
 from tests.support.waiting import until
 from tests.telemetry.test_history import record
+from tests.telemetry.test_metrics import STATUS
 from tests.tenancy.redis_server import RedisServer
 
 SAMPLE = Path(__file__).with_name("trial_v1.json")
@@ -60,6 +63,14 @@ def test_it_is_worth_trying_only_on_evidence_and_has_not_coped_while_requests_fa
     groups, conclusion
 ):
     assert tried(*groups).view()["conclusion"] == conclusion
+
+
+def test_it_has_not_coped_while_late_streams_still_wait():
+    trial = tried((60, GOOD))
+    waiting = [Waiter("t", "", "m", seconds, Stage.VLLM) for seconds in (2, 40, 40, 40)]
+    trial.sample(replace(STATUS, waiting=waiting), {}, 1)
+    view = trial.view()
+    assert (view["conclusion"], view["before"]["requests"]) == ("worth_trying", 63)
 
 
 def test_a_batch_is_over_5_s_without_being_late():

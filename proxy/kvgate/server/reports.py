@@ -10,8 +10,9 @@ from kvgate.server.member_table import member_table, share_spent, tightest_budge
 from kvgate.server.spending import Spending, Spent
 from kvgate.server.trial_keeper import TrialKeeper
 from kvgate.server.views import tenant_views
-from kvgate.settings import Settings, Tenant
+from kvgate.settings import Holder, Settings, Tenant
 from kvgate.telemetry import Metrics
+from kvgate.telemetry.history.limits import INSIDE_VLLM
 from kvgate.telemetry.history.tally import start_of
 from kvgate.telemetry.history.tenants import LASTING_SECONDS, NOBODY
 from kvgate.telemetry.history.timeline import levels_of
@@ -72,7 +73,7 @@ class Reports:
     async def spent_by(self, name: str) -> Spent | None:
         if (tenant := self._tenants().get(name)) is None:
             return None
-        holders = filter(None, (tenant, tenant.member_defaults))
+        holders: list[Holder] = [tenant, *filter(None, [tenant.member_defaults])]
         budgets = [each for holder in holders for each in self._quotas.budgets_of(tenant, holder)]
         return await self._spending.of(tenant, budgets) if budgets else None
 
@@ -126,6 +127,8 @@ class Reports:
         health, counts = history.health, history.tenants
         worst = [*counts.worst(self._tenants(), MAX_NAMED, now), NOBODY]
         whom = set(health.tenants)
+        stages = [Stage.VLLM] if health.cause == INSIDE_VLLM else [Stage.ROOM, Stage.INTAKE]
+        waiting = (waiter for waiter in status.waiting if waiter.stage in stages)
         low = sorted(self._low_budgets.items(), key=lambda item: -share_spent(item[1]))
         return {
             "now": now,
@@ -136,9 +139,7 @@ class Reports:
                 "cause": health.cause,
                 "tenants": health.tenants[:MAX_NAMED],
                 "num_tenants": len(whom),
-                "waiting": Waiting.of(
-                    w for w in status.waiting if w.tenant in whom and w.stage is not Stage.QUOTA
-                ),
+                "waiting": Waiting.of(w for w in waiting if w.tenant in whom),
             },
             "levels": levels_of(status),
             "limits": history.limits.by_model,

@@ -49,7 +49,7 @@ class History:
         self._on_trial = on_trial
         self.trial = followed(self.trial, on_trial, wall_time)
         if self.trial:
-            self.trial.sample(status, wall_time)
+            self.trial.sample(status, tenants, wall_time)
         limits = self.limits.sample(status, now)
         for timeline in self.timelines.values():
             timeline.sample(status, limits, now)

@@ -26,15 +26,16 @@ class Tally:
 
     def __init__(self) -> None:
         self._slots, self._minutes = _ZEROS[:_NUM_SLOTS], _ZEROS[:]  # the newest last
-        self._at = 0.0  # of the last addition
+        self._at = 0.0  # the start of the newest slot
 
     def add(self, now: float, count: int = 1) -> None:
-        if passed := self._passed(now, SLOT_SECONDS):
-            self._slots = _moved(self._slots, passed)
+        if now >= self._at + SLOT_SECONDS:
+            self._slots = _moved(self._slots, self._passed(now, SLOT_SECONDS))
             self._minutes = _moved(self._minutes, self._passed(now, MINUTE_SECONDS))
-            self._at = now
-        self._slots[-1] = min(self._slots[-1] + count, _MOST)
-        self._minutes[-1] = min(self._minutes[-1] + count, _MOST)
+            self._at = now - now % SLOT_SECONDS
+        if self._minutes[-1] + count <= _MOST:
+            self._slots[-1] += count
+            self._minutes[-1] += count
 
     def last(self, period_seconds: int, now: float) -> int:
         is_short = period_seconds <= SHORT_SECONDS

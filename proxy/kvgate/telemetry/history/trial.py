@@ -5,7 +5,7 @@ answer began in time and neither stalled nor failed, whether or not its client r
 """
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from enum import StrEnum
 from typing import Literal
 
@@ -53,6 +53,7 @@ class Side(BaseModel):
     failures: Counter[str] = Field(default_factory=Counter)  # by outcome
     # The growth of the engines' counters, whoever sent the requests.
     in_vllm: Counter[str] = Field(default_factory=Counter)
+    num_overdue: int = Field(default=0, exclude=True)  # still waiting, and late already
 
     def add(self, record: Record, harms: list[Harm], tenant: Tenant | None) -> None:
         assert record.outcome is not None
@@ -83,6 +84,7 @@ class Side(BaseModel):
         slow = min(untimed, unexplained)
         late = slow * counts["untimed"] // max(1, untimed)
         counts.update(slow=slow, late=late, harmed=late, good=-late)
+        counts.update(dict.fromkeys(("requests", "slow", "late", "harmed"), self.num_overdue))
         lost = max(0, self.in_vllm["repeated_tokens"] - self.in_vllm["found_tokens"])
         names = ("requests", "good", "harmed", "slow", "refused", *Harm)
         return {name: counts[name] for name in names} | {
@@ -119,8 +121,13 @@ class Trial(BaseModel):
         elif self.after and record.tenant in self.tenants:
             self.after.add(record, harms, tenant)
 
-    def sample(self, status: Status, now: float) -> None:
-        side = self.after or self.before
+    def sample(self, status: Status, tenants: Mapping[str, Tenant], now: float) -> None:
+        side, self.before.num_overdue = self.after or self.before, 0
+        side.num_overdue = sum(
+            waiter.seconds > late_seconds(tenants.get(waiter.tenant), flex=waiter.flex)
+            for waiter in status.waiting
+            if waiter.tenant in self.tenants
+        )
         lanes = (lane for model in status.models for lane in model.admission.tenants)
         seconds, self._sampled_at = now - self._sampled_at, now
         if 0 < seconds <= _MAX_SAMPLE_SECONDS and any(lane.name in self.tenants for lane in lanes):

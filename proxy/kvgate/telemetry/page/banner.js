@@ -4,6 +4,7 @@
 const RECENT_SECONDS = 900; // older trouble is still named, but no longer in colour
 const STALE_SECONDS = 5;
 const NOTICED_SECONDS = 1;
+const LATE_SECONDS = 5;
 const MAX_NAMES = 3;
 
 const verdict = (tone, title, ...text) => el("p", { class: tone }, el("strong", {}, title), " ", text);
@@ -31,7 +32,10 @@ function headline(view, needsAttention) {
   if (health.state === "overloaded") {
     const demand = levels.demand > 1 && `Demand was ${percent(levels.demand)} of the capacity in the last 30 s. `;
     const next = isOnTrial && health.cause === "inside_vllm" ? ADVICE.on_trial : ADVICE[health.cause] ?? ADVICE.overload;
-    const waits = health.waiting.count > 0 && `${waitingWords(health.waiting)}. `;
+    const waits =
+      health.waiting.oldest_seconds > LATE_SECONDS
+        ? `${health.cause === "inside_vllm" ? "Inside vLLM, " : ""}${waitingWords(health.waiting)}. `
+        : "In the last minute, requests were refused or late for lack of room. ";
     return verdict("bad", ["Overloaded for ", whom, "."], waits, demand, advice(next));
   }
   if (needsAttention) return verdict("warn", "Needs attention.", "There is no overload, but not all is well:");

@@ -20,7 +20,7 @@ function showFigures(view) {
   const waits = joined(
     waiting.count && `median ${duration(waiting.median_seconds)}, oldest ${duration(waiting.oldest_seconds)}`,
     levels.for_quota && `${count(levels.for_quota)} for quota`,
-    levels.in_vllm && Object.values(view.limits).includes("inside_vllm") && `${count(levels.in_vllm)} more inside vLLM`,
+    levels.in_vllm && Object.values(view.limits).includes("inside_vllm") && `${count(levels.in_vllm)} inside vLLM`,
   );
   const figure = (name, value, note) => el("div", {}, el("dt", {}, name), el("dd", {}, value, el("small", {}, note)));
   const span = `last ${spanName(view.span_seconds)}`;

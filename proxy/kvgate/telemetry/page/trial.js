@@ -80,9 +80,14 @@ function wouldHave({ before, would_refuse, would_wait_for }) {
 
 function showTrial(view) {
   const { trial } = view;
-  document.getElementById("trial").hidden = !trial;
+  const card = document.getElementById("trial");
+  card.hidden = !trial;
   if (!trial) return;
   const { before, after } = trial;
+  // The comparison stays for a week, and soon matters less than the present.
+  const isOld = after && view.wall_time - after.began_at > 3600;
+  const next = document.querySelector(isOld ? "#models" : ".charts");
+  if (card.nextElementSibling !== next) next.before(card);
   const when = (side) => clock(view, view.now - (view.wall_time - side.began_at));
   const sides = after ? [before, after] : [before];
   const columns = [["Observed"], ["Shadow", after ? `${when(before)} to ${when(after)}` : `since ${when(before)}`], after && ["Enforced", `since ${when(after)}`]];
