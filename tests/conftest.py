@@ -7,7 +7,4 @@ from kvgate.server import listener, proxy
 def only_loopback(monkeypatch):
     """Lets a test's settings name every address, while its ports stay on this machine."""
 
-    def listen(connections, _host, *rest):
-        return listener.listen(connections, "127.0.0.1", *rest)
-
-    monkeypatch.setattr(proxy, "listen", listen)
+    monkeypatch.setattr(proxy, "bind", lambda _host, port: listener.bind("127.0.0.1", port))

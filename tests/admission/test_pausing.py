@@ -109,7 +109,7 @@ def test_an_answer_is_paused_only_so_often():
     assert (answer.num_pauses, answer in gate.started) == (MAX_PAUSES, True)
 
 
-def test_neither_time_nor_a_full_queue_nor_a_shutdown_refuses_a_paused_answer():
+def test_neither_time_nor_a_full_queue_refuses_a_paused_answer():
     gate = Gate(CHAT, BATCH, limits=QueueLimits(1))
     [answer] = fill(gate, "batch", [8000])
     chat = gate.send(3000, 10, "chat")
@@ -117,7 +117,6 @@ def test_neither_time_nor_a_full_queue_nor_a_shutdown_refuses_a_paused_answer():
     stop(gate, answer)
     newcomer = gate.send(8000, 10, "batch")
     gate.wait(200)
-    gate.core.drain()
     gate.end(chat)
     assert (list(gate.refused), answer in gate.started) == ([newcomer], True)
 

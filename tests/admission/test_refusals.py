@@ -170,17 +170,6 @@ def test_time_lost_on_a_failed_replica_does_not_count_as_waiting():
     assert request in gate.started
 
 
-def test_a_drain_refuses_waiters_and_newcomers():
-    gate = Gate(max_num_seqs=1)
-    gate.send(10)
-    gate.send(10)
-    gate.core.drain()
-    gate.poll()
-    assert outcomes(gate) == [Outcome.SHUTTING_DOWN]
-    with pytest.raises(Refusal, match="shutting down"):
-        gate.send(10)
-
-
 def test_a_conversation_under_way_is_not_shed_for_the_cold_requests_that_it_will_pass():
     gate = Gate(max_num_seqs=1)
     gate.end(gate.send(text("history", 1000)))

@@ -52,7 +52,6 @@ class Admission:
         self._policies: dict[str, TenantPolicy] = {}
         self._removed: Ranking[str] = Ranking()  # by when their policies are forgotten
         self._running_sequences: Counter[str] = Counter()
-        self._draining = False
         self._now = 0.0
         self.configure(tenants, limits or QueueLimits())
 
@@ -130,8 +129,6 @@ class Admission:
 
     def submit(self, request: Request, now: float) -> None:
         """Queue a request, or raise a `Refusal`."""
-        if self._draining:
-            raise refusals.shutting_down()
         self._scheduler(request.model).submit(request, self._policies[request.tenant], now)
 
     def poll(self, now: float) -> list[Decision]:
@@ -144,8 +141,6 @@ class Admission:
         for scheduler in self._schedulers.values():
             scheduler.waiting.forget_idle(now)
             decisions += scheduler.take_decided()
-            if self._draining:
-                decisions += scheduler.refuse_unstarted(refusals.shutting_down(), now)
             if scheduler.waiting:
                 decisions += scheduler.poll(self._limits, now)
                 soonest = min(soonest, scheduler.next_poll_at)
@@ -188,9 +183,6 @@ class Admission:
         charge = self._scheduler(request.model).finish(request, now, usage)
         self._release(request.tenant, now)
         return charge
-
-    def drain(self) -> None:
-        self._draining = True
 
     def is_gap_unreachable(self, name: str) -> bool:
         return self._engines[name][0].compute.pace.is_unreachable

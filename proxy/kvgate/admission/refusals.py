@@ -35,11 +35,6 @@ def no_replica() -> Refusal:
     return Refusal(Outcome.UPSTREAM_UNAVAILABLE, message, retry_after_seconds=2.0)
 
 
-def shutting_down() -> Refusal:
-    message = "This proxy is shutting down. Try again."
-    return Refusal(Outcome.SHUTTING_DOWN, message, retry_after_seconds=1.0)
-
-
 def too_many_sequences(num_sequences: int, max_concurrent: int) -> Refusal:
     message = (
         f"The request has {num_sequences} sequences, and this tenant may run {max_concurrent} at "

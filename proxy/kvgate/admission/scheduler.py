@@ -144,10 +144,6 @@ class Scheduler:
         if engine := self.running.get(request):
             engine.compute.sliced(engine.ledger.runs[request], usage, now)
 
-    def refuse_unstarted(self, refusal: Refusal, now: float) -> list[Decision]:
-        tickets = [ticket for ticket in self.waiting.tickets.values() if not ticket.is_paused]
-        return [self._refuse(ticket, refusal, now) for ticket in tickets]
-
     def first_output(self, request: Request, now: float) -> None:
         if engine := self.running.get(request):
             engine.first_output(engine.ledger.runs[request], now)

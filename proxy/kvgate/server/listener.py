@@ -63,15 +63,11 @@ def open_port(handler: Handler, max_connections: int) -> Connections:
     )
 
 
-@asynccontextmanager
-async def listen(
-    connections: Connections, host: str, port: int, head_seconds: Callable[[], float]
-) -> AsyncIterator[int]:
-    """Gives the port, which the system chooses if `port` is 0."""
-    loop = asyncio.get_running_loop()
+def bind(host: str, port: int) -> list[socket.socket]:
+    """A listening socket for each of the host's addresses. The system chooses a `port` of 0."""
     with ExitStack() as stack:
         try:
-            found = await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+            found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
             sockets = [
                 stack.enter_context(socket.create_server(address, family=family, backlog=_BACKLOG))
                 for family, address in dict.fromkeys((each[0], each[4]) for each in found)
@@ -80,17 +76,27 @@ async def listen(
             number = error.errno or 0  # negative if the host name does not resolve
             cause = os.strerror(number) if number > 0 else error.strerror or error
             raise StartupError(f"Cannot listen on {host}:{port}: {cause}.") from error
-        work = [_accept(connections, each) for each in sockets]
-        tasks = [*map(asyncio.create_task, [*work, _sweep(connections, head_seconds)])]
-        try:
-            yield sockets[0].getsockname()[1]
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks)
-            stack.close()
-            connections.pre_shutdown()
-            await connections.shutdown(_CLOSE_SECONDS)
+        stack.pop_all()
+        return sockets
+
+
+@asynccontextmanager
+async def listen(
+    connections: Connections, sockets: list[socket.socket], head_seconds: Callable[[], float]
+) -> AsyncIterator[int]:
+    """Serves on the sockets, and closes them at the end. Gives the first one's port."""
+    work = [_accept(connections, each) for each in sockets]
+    tasks = [*map(asyncio.create_task, [*work, _sweep(connections, head_seconds)])]
+    try:
+        yield sockets[0].getsockname()[1]
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+        for each in sockets:
+            each.close()
+        connections.pre_shutdown()
+        await connections.shutdown(_CLOSE_SECONDS)
 
 
 async def _accept(connections: Connections, listener: socket.socket) -> None:

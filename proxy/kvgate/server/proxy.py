@@ -26,7 +26,7 @@ from kvgate.reporting import Reporters
 from kvgate.server import admin
 from kvgate.server.access import Access
 from kvgate.server.connections import Connections
-from kvgate.server.listener import StartupError, connections_allowed, listen, open_port
+from kvgate.server.listener import StartupError, bind, connections_allowed, listen, open_port
 from kvgate.server.reports import Reports
 from kvgate.server.views import model_views, tenant_views, upstream_views, waiters
 from kvgate.settings import Settings, SettingsError
@@ -167,7 +167,6 @@ class Proxy:
         """Refuse all who wait, let running requests finish, and cut them if time runs out."""
         exchanges = self._gateway.exchanges
         self._gateway.draining = True
-        self._bookings.admission.drain()
         for exchange in exchanges:
             has_started = exchange.has_begun or exchange.output is not None  # and may be paused
             if exchange.awaiting in (Awaiting.OURSELVES, Awaiting.BODY) and not has_started:
@@ -206,7 +205,8 @@ class Proxy:
         return replace(status, tenants=list(views)) if with_tenants else status
 
     async def _listen(self, stack: AsyncExitStack, port: Connections, at: Listen | Admin) -> int:
-        opened = listen(port, at.host, at.port, lambda: self.settings.timeouts.body_seconds)
+        sockets = bind(at.host, at.port)
+        opened = listen(port, sockets, lambda: self.settings.timeouts.body_seconds)
         return await stack.enter_async_context(opened)
 
     async def _handle(self, http: web.BaseRequest, head_bytes: int) -> web.StreamResponse:
