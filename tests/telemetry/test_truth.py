@@ -7,6 +7,7 @@ import time
 import pytest
 
 from kvgate.admission.messages import TenantStatus
+from kvgate.gateway.exchange import Awaiting
 from kvgate.server import admin, proxy, reports, views
 from kvgate.telemetry import harm, metrics
 from kvgate.telemetry.history.tenants import LASTING_SECONDS
@@ -162,6 +163,25 @@ async def test_those_who_still_wait_are_in_every_wait_and_the_page_says_overload
         chat.cancel()
     await until(lambda: gate.metric("oldest_wait_seconds", tenant="chat") == 0)
     running.close()
+
+
+async def test_a_wait_for_memory_is_a_wait_and_a_slow_upload_is_not(start_vllm, start_gate):
+    gate = await start_gate(await start_vllm())
+    head = b"POST /v1/chat/completions HTTP/1.1\r\nHost: a\r\nContent-Length: 99\r\n\r\n{"
+    _, writer = await gate.raw(head)
+    exchanges = gate.proxy._gateway.exchanges
+    await until(lambda: [each.awaiting for each in exchanges] == [Awaiting.BODY])
+    (exchange,) = exchanges
+    exchange.arrived_at -= 60
+
+    def waiting():
+        found = views.waiters(exchanges, gate.proxy._bookings, exchange.since + 7)
+        return [(each.stage, round(each.seconds)) for each in found]
+
+    assert waiting() == []
+    with exchange.meanwhile(Awaiting.OURSELVES):
+        assert waiting() == [("intake", 7)]
+    writer.close()
 
 
 async def test_it_is_failing_while_every_caller_has_a_bad_key(

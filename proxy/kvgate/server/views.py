@@ -86,8 +86,9 @@ def waiters(exchanges: Iterable[Exchange], bookings: Bookings, now: float) -> li
     """The only place where what is reported looks at requests that have not ended."""
     found = []
     for exchange in exchanges:
-        record, seconds = exchange.record, now - exchange.arrived_at
-        stage = _stage_of(exchange, bookings)
+        record, stage = exchange.record, _stage_of(exchange, bookings)
+        # A slow upload is no sign that the proxy is short of anything.
+        seconds = now - (exchange.since if stage is Stage.INTAKE else exchange.arrived_at)
         is_noticed = stage in (Stage.QUOTA, Stage.ROOM) or seconds >= NOTICED_SECONDS
         if stage and record.tenant and is_noticed:
             names = record.tenant, record.member or "", record.model or ""
