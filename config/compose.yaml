@@ -20,7 +20,7 @@ x-proxy: &proxy
       - import urllib.request; urllib.request.urlopen("http://127.0.0.1:8081/ready", timeout=2)
     interval: 10s
     start_period: 15m  # vLLM may be downloading its model
-  stop_grace_period: 310s  # longer than timeouts.drain_seconds
+  stop_grace_period: 310s  # timeouts.drain_seconds, and 10 s to save usage and exit
   restart: unless-stopped
   cap_drop: [ALL]
   # A proxy can start before these. Naming them makes it stop first, so that it can drain.

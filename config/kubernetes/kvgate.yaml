@@ -32,7 +32,7 @@ spec:
         prometheus.io/scrape: "true"
         prometheus.io/port: "8081"
     spec:
-      # Longer than the preStop sleep and timeouts.drain_seconds together.
+      # The preStop sleep, timeouts.drain_seconds, and 10 s to save usage and exit.
       terminationGracePeriodSeconds: 320
       automountServiceAccountToken: false
       securityContext:
@@ -64,7 +64,8 @@ spec:
             periodSeconds: 2
             timeoutSeconds: 2
           lifecycle:
-            # Requests keep coming until every node has heard that the pod is leaving.
+            # Requests keep coming until every node has heard that the pod is leaving. Without
+            # this, a proxy that happens to be idle would exit before then.
             preStop:
               exec: {command: [sleep, "10"]}
           resources:

@@ -14,6 +14,7 @@ from kvgate.cli.process import EXIT_BAD_INPUT
 from kvgate.settings import Settings, load_settings
 
 CONFIG = Path(__file__).parents[2] / "config"
+EXIT_SECONDS = 10  # after a drain, for last words and saving usage
 COMPOSE = CONFIG / "compose.yaml"
 UNIT = CONFIG / "kvgate.service"
 RESOURCES = {
@@ -58,7 +59,7 @@ def test_compose_gives_the_proxies_a_store_and_time_to_drain(tmp_path, monkeypat
     assert settings.store
     for name in ("proxy-a", "proxy-b"):
         grace = compose["services"][name]["stop_grace_period"]
-        assert int(grace.removesuffix("s")) > settings.timeouts.drain_seconds
+        assert int(grace.removesuffix("s")) >= settings.timeouts.drain_seconds + EXIT_SECONDS
 
 
 @pytest.mark.parametrize("name", RESOURCES)
@@ -82,7 +83,8 @@ def test_the_manifests_agree_with_the_settings(tmp_path):
     ports = {port["name"]: port["containerPort"] for port in container["ports"]}
     assert ports == {"http": settings.listen.port, "admin": settings.admin.port}
     pre_stop_seconds = int(container["lifecycle"]["preStop"]["exec"]["command"][-1])
-    assert pod["terminationGracePeriodSeconds"] > pre_stop_seconds + settings.timeouts.drain_seconds
+    after_signal_seconds = pod["terminationGracePeriodSeconds"] - pre_stop_seconds
+    assert after_signal_seconds >= settings.timeouts.drain_seconds + EXIT_SECONDS
     assert (settings.upstreams[0].name, settings.upstreams[0].discover) == ("vllm:8000", "dns")
     assert RESOURCES["Service/vllm"]["spec"]["clusterIP"] == "None"
 
@@ -128,7 +130,7 @@ def test_systemd_has_no_complaint_about_the_unit(tmp_path, key, is_sound):
 
 def test_the_unit_allows_for_a_drain_and_for_every_connection():
     values, settings = dict(re.findall(r"(?m)^(\w+)=(.*)", UNIT.read_text())), Settings()
-    assert int(values["TimeoutStopSec"]) > settings.timeouts.drain_seconds
+    assert int(values["TimeoutStopSec"]) >= settings.timeouts.drain_seconds + EXIT_SECONDS
     assert int(values["LimitNOFILE"]) > 2 * settings.max_connections
     assert int(values["RestartPreventExitStatus"]) == EXIT_BAD_INPUT
 

@@ -57,4 +57,4 @@ async def _serve(port: int, admin_port: int, traffic: bool) -> None:
             try:
                 await (parts.send_traffic(url, vllm.model) if traffic else asyncio.Future())
             finally:
-                await proxy.drain(asyncio.Event())
+                await proxy.drain(asyncio.Event(), gives_notice=False)

@@ -46,7 +46,6 @@ class Gateway:
         tracer: Tracer | None,
     ) -> None:
         self.config = config
-        self.draining = False
         self.exchanges: set[Exchange] = set()
         self._bookings = bookings
         self._memory = memory
@@ -66,8 +65,6 @@ class Gateway:
             return preflight
         if (route := find_route(exchange)) is Route.PASSED:
             exchange.path += incoming.query_of(exchange.http)
-        if self.draining:
-            raise shutting_down()
         tenant = await self._identity.authenticate(exchange)
         is_shadow = tenant.mode is Mode.SHADOW
         exchange.caller = incoming.caller_of(exchange, tenant, obeys_client=not is_shadow)

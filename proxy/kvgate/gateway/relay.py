@@ -44,7 +44,10 @@ _OVERFLOWS = ("This model's maximum context length", "'max_tokens'")
 
 
 class _OpenedStream(web.StreamResponse):
-    """Its headers leave with its first bytes, as those of aiohttp's whole responses do."""
+    """Its headers leave with its first bytes, as those of aiohttp's whole responses do.
+
+    aiohttp has no public way to ask for that, so tests/server/test_aiohttp.py pins this name.
+    """
 
     _send_headers_immediately = False
 

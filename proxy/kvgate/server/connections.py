@@ -2,17 +2,20 @@
 
 aiohttp bounds one header and the number of headers, but not their sum, their time, or the number of
 connections. Its protocol class is extended here to add those.
+
+Two of its private names are used. Only `_messages` tells, in the read itself, where headers end,
+and only `_pause_reading_for_buffer` holds a socket until a pipelined request's turn.
+tests/server/test_aiohttp.py pins both.
 """
 
 import asyncio
 import math
 import select
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from time import monotonic
-from typing import Any
+from typing import Any, cast
 
 from aiohttp import StreamReader, web
-from aiohttp.web_protocol import RequestHandler
 
 MAX_HEAD_BYTES = 96 << 10
 # An ordinary request's headers take less memory than this. All larger ones share the next figure.
@@ -42,7 +45,13 @@ class Connections(web.Server):
     """One port's connections. Each dict has its oldest first."""
 
     def __init__(self, handler: Handler, max_connections: int, **options: Any) -> None:
-        super().__init__(self._serve, handler_cancellation=True, **options)
+        super().__init__(self._serve, request_factory=self._request, handler_cancellation=True)
+        self.loop = asyncio.get_running_loop()
+        self.keeps_alive = True  # else each reply says that it is its connection's last
+        self.is_accepting = True
+        self.listeners: set[asyncio.Event] = set()  # one for each open socket, to wake its task
+        self.held_back: dict[Connection, asyncio.Transport] = {}  # until the loop's next turn
+        self._options = options
         self.max_connections = max_connections
         self.num_open = 0
         self.idle: dict[Connection, float] = {}  # since when
@@ -52,13 +61,22 @@ class Connections(web.Server):
         self._handler = handler
 
     def __call__(self) -> "Connection":
-        return Connection(self, loop=self._loop, **self._kwargs)
+        return Connection(self, loop=self.loop, **self._options)
 
     @property
     def has_room(self) -> bool:
         """For another connection, if need be in place of the longest idle."""
         idle_since = next(iter(self.idle.values()), math.inf)
         return self.num_open < self.max_connections or monotonic() - idle_since >= MIN_IDLE_SECONDS
+
+    @property
+    def is_closed(self) -> bool:
+        return not (self.listeners or self.num_open)
+
+    def stop_accepting(self) -> None:
+        self.is_accepting = False
+        for wake in self.listeners:
+            wake.set()
 
     def take_room(self) -> None:
         if self.num_open >= self.max_connections and self.idle:
@@ -68,17 +86,31 @@ class Connections(web.Server):
     def note_large_read(self, num_bytes: int) -> None:
         """What is read is charged or dropped only in the loop's next turn, so it is bounded."""
         if not self._turn_bytes:
-            self._loop.call_soon(self._end_turn)
+            self.loop.call_soon(self._end_turn)
         self._turn_bytes += num_bytes
         if self._turn_bytes - num_bytes <= MAX_TURN_BYTES < self._turn_bytes:
-            for connection in self._connections:
-                connection._pause_transport_reading()
+            for connection, transport in self._transports():
+                if transport.is_reading():
+                    transport.pause_reading()
+                    self.held_back[connection] = transport
 
     def _end_turn(self) -> None:
-        has_paused, self._turn_bytes = self._turn_bytes > MAX_TURN_BYTES, 0
-        for connection in self._connections if has_paused else ():
-            if not (connection._reading_paused or connection._buffer_paused):
-                connection._resume_transport_reading()
+        self._turn_bytes = 0
+        for transport in self.held_back.values():
+            if not transport.is_closing():
+                transport.resume_reading()
+        self.held_back.clear()
+
+    def _transports(self) -> Iterator[tuple["Connection", asyncio.Transport]]:
+        for connection in cast(list[Connection], self.connections):
+            if (transport := connection.transport) and not transport.is_closing():
+                yield connection, transport
+
+    def close_idle(self, since_before: float) -> None:
+        """Spares those with a request that has just begun to arrive, read or not."""
+        for connection, since in list(self.idle.items()):
+            if self.unfinished.get(connection, since) <= since_before and not connection.has_unread:
+                connection.hang_up()
 
     def drop_slow_heads(self, began_before: float) -> None:
         for connection in [each for each, at in self.unfinished.items() if at < began_before]:
@@ -87,9 +119,8 @@ class Connections(web.Server):
     def drop_hung_up(self) -> None:
         """The event loop does not watch a socket whose reading is paused, so it misses a close."""
         paused, sockets = {}, select.poll()
-        for each in self._connections:
-            is_paused = each._reading_paused or each._buffer_paused
-            if is_paused and (transport := each.transport) and not transport.is_closing():
+        for _, transport in self._transports():
+            if not transport.is_reading():
                 paused[number := transport.get_extra_info("socket").fileno()] = transport
                 sockets.register(number, _HUNG_UP)
         for number, _ in sockets.poll(0):
@@ -104,6 +135,10 @@ class Connections(web.Server):
             while self._heavy_bytes > MAX_HEAVY_BYTES:
                 next(iter(self._heavy)).drop()
 
+    def _request(self, *parts: Any) -> web.BaseRequest:
+        message, body, connection, writer, task = parts
+        return _Request(message, body, connection, writer, task, self.loop)
+
     async def _serve(self, request: web.BaseRequest) -> web.StreamResponse:
         connection = request.protocol
         assert isinstance(connection, Connection)
@@ -113,84 +148,109 @@ class Connections(web.Server):
             connection.end_request()
 
 
-class Connection(RequestHandler):
-    __slots__ = ("_body", "_head_bytes", "_held_bytes", "_is_counted", "_last_bytes", "_port")
+class _Request(web.BaseRequest):
+    @property
+    def keep_alive(self) -> bool:
+        """aiohttp asks as it writes the reply's headers, so one that has waited is told too."""
+        return cast(Connection, self.protocol).port.keeps_alive and super().keep_alive
 
+
+class Connection(web.RequestHandler):
     def __init__(self, port: Connections, **options: Any) -> None:
         super().__init__(port, **options)
-        self._port = port
+        self.port = port
+        self.is_serving = False
         self._is_counted = True  # the listener has taken its room
         self._body: StreamReader | None = None  # of the request that is served, or is next
         self._head_bytes = 0  # of headers that are not complete
         self._held_bytes = 0  # memory, of all that is not that body
         self._last_bytes = 0  # of those, the last request's, which aiohttp keeps until the next
 
+    @property
+    def has_unread(self) -> bool:
+        if self.transport is None or self.transport.is_closing():
+            return False
+        sockets = select.poll()
+        sockets.register(self.transport.get_extra_info("socket").fileno(), select.POLLIN)
+        return bool(sockets.poll(0))
+
+    def pause_reading(self) -> None:
+        self.port.held_back.pop(self, None)  # it is now for aiohttp to say when reading goes on
+        super().pause_reading()
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
-        self._port.idle[self] = monotonic()
+        self.port.idle[self] = monotonic()
 
     def connection_lost(self, exc: BaseException | None) -> None:
         self._forget()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        body, num_requests = self._body, self._request_count
+        body, num_requests = self._body, len(self._messages)
         was_in_body = body is not None and not body.is_eof()
         body_bytes = -body.total_bytes if body is not None else 0
         super().data_received(data)
         if len(data) > LIGHT_BYTES // 2:
-            self._port.note_large_read(len(data))
+            self.port.note_large_read(len(data))
         if not self._is_counted or (was_in_body and body is not None and not body.is_eof()):
             return
         body_bytes += body.total_bytes if body is not None else 0
-        if self._request_count > num_requests:
+        if len(self._messages) > num_requests:
             self._head_bytes = 0
-            self._port.unfinished.pop(self, None)
-            if len(self._messages) == 1 and not self._request_in_progress:
+            self.port.unfinished.pop(self, None)
+            if len(self._messages) == 1 and not self.is_serving:
                 self._body = self._messages[0][1]
                 body_bytes += self._body.total_bytes
-                self._port.idle.pop(self, None)
+                self.port.idle.pop(self, None)
             elif self._messages:  # sent ahead of its turn. aiohttp reads on when that comes
+                self.port.held_back.pop(self, None)
                 self._pause_reading_for_buffer()
         elif data and not was_in_body:
             self._head_bytes += len(data)
-            if not self._request_in_progress:
-                self._port.unfinished.setdefault(self, monotonic())
+            if not self.is_serving:
+                self.port.unfinished.setdefault(self, monotonic())
         if self._head_bytes > MAX_HEAD_BYTES:
             self.drop(_TOO_LARGE)
         elif (size := len(data) - body_bytes) > 0:
             num_lines = min(data.count(b"\n", 0, size), _MAX_LINES)
             self._held_bytes += 2 * size + _BYTES_PER_LINE * num_lines
             if self._held_bytes - self._last_bytes > LIGHT_BYTES:
-                self._port.weigh(self, self._held_bytes)
+                self.port.weigh(self, self._held_bytes)
 
     def begin_request(self, body: StreamReader) -> int:
-        self._body = body
-        self._port.idle.pop(self, None)
+        self._body, self.is_serving = body, True
+        self.port.idle.pop(self, None)
         self._held_bytes -= self._last_bytes
         self._last_bytes = 0 if self._messages else self._held_bytes
-        self._port.weigh(self, (self._held_bytes - self._last_bytes) * self._is_counted)
+        self.port.weigh(self, (self._held_bytes - self._last_bytes) * self._is_counted)
         return self._last_bytes if self._last_bytes > LIGHT_BYTES else 0
 
     def end_request(self) -> None:
+        self.is_serving = False
         if self._is_counted:
-            self._port.idle[self] = monotonic()
+            self.port.idle[self] = monotonic()
             if self._held_bytes > LIGHT_BYTES:
-                self._port.weigh(self, self._held_bytes)
+                self.port.weigh(self, self._held_bytes)
 
     def drop(self, last_words: bytes = b"") -> None:
         self._forget()
         if self.transport is not None:
-            if not self._request_in_progress:
+            if not self.is_serving:
                 self.transport.write(last_words)
             self.transport.abort()
 
+    def hang_up(self) -> None:
+        """Unlike `drop`, it still sends what has been written."""
+        self._forget()
+        self.force_close()
+
     def _forget(self) -> None:
-        self._port.num_open -= self._is_counted
+        self.port.num_open -= self._is_counted
         self._is_counted = False
-        self._port.idle.pop(self, None)
-        self._port.unfinished.pop(self, None)
-        self._port.weigh(self, 0)
+        self.port.idle.pop(self, None)
+        self.port.unfinished.pop(self, None)
+        self.port.weigh(self, 0)
 
 
 class Reader(asyncio.BufferedProtocol):
@@ -204,7 +264,7 @@ class Reader(asyncio.BufferedProtocol):
         self._connection = connection
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return _BUFFER if self._connection._request_in_progress else _FIRST_BUFFER
+        return _BUFFER if self._connection.is_serving else _FIRST_BUFFER
 
     def buffer_updated(self, nbytes: int) -> None:
         self._connection.data_received(_BUFFER[:nbytes].tobytes())

@@ -100,24 +100,39 @@ async def listen(
 
 
 async def _accept(connections: Connections, listener: socket.socket) -> None:
-    """Beyond the limit, newcomers wait in the system's backlog."""
-    loop, readable = asyncio.get_running_loop(), asyncio.Event()
+    """Beyond the limit, newcomers wait in the system's backlog.
+
+    Closing a socket resets all that are in its backlog, and their requests may have been sent. So
+    it closes only at a moment when that is empty.
+    """
+    loop, wake = asyncio.get_running_loop(), asyncio.Event()
     listener.setblocking(False)
     starting: set[asyncio.Task[None]] = set()
+    connections.listeners.add(wake)
     while True:
-        readable.clear()
-        loop.add_reader(listener, readable.set)
-        try:
-            await readable.wait()
-        finally:
-            loop.remove_reader(listener)
+        wake.clear()
+        if connections.is_accepting:
+            loop.add_reader(listener, wake.set)
+            try:
+                await wake.wait()
+            finally:
+                loop.remove_reader(listener)
+        else:
+            await asyncio.sleep(0)
         for _ in range(_ACCEPTS_AT_ONCE):
             try:
                 if not connections.has_room:
                     raise OSError("every connection is in use")
                 client, _ = listener.accept()
-            except (BlockingIOError, ConnectionAbortedError):
-                break
+            except ConnectionAbortedError:
+                continue
+            except BlockingIOError:
+                if connections.is_accepting:
+                    break
+                listener.close()
+                connections.listeners.discard(wake)
+                await asyncio.gather(*starting)
+                return
             except OSError:  # also when the process is out of files
                 await asyncio.sleep(_FULL_SECONDS)
                 break

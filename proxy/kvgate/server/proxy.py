@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack
 from dataclasses import replace
@@ -17,7 +18,6 @@ from kvgate.fleet.booking import Bookings
 from kvgate.fleet.leases import renew_leases
 from kvgate.fleet.replicas import Fleet
 from kvgate.gateway.config import Config
-from kvgate.gateway.exchange import Awaiting
 from kvgate.gateway.memory import Memory
 from kvgate.gateway.path import Gateway, shutting_down
 from kvgate.gateway.routes import route_path
@@ -43,6 +43,8 @@ from kvgate.upstream import open_session
 
 log = logging.getLogger(__name__)
 
+NOTICE_SECONDS = 10.0  # for a balancer's probes to find that the proxy is leaving
+QUIET_SECONDS = 2.0  # whoever has sent nothing for this long is taken to have no more to send
 _DRAIN_POLL_SECONDS = 0.05
 _CANCEL_AGAIN_SECONDS = 0.5
 _LAST_WORDS_SECONDS = 1.0  # for error events to reach the clients of streams that are cut
@@ -57,6 +59,8 @@ class Proxy:
         self.port = self.admin_port = 0
         self._started_with = settings
         self._started_at = monotonic()
+        self._served_at = -math.inf  # when the last request ended
+        self._is_leaving = False
         self._tasks: set[asyncio.Task[None]] = set()
         self._stack = AsyncExitStack()
         self._session = open_session()
@@ -139,7 +143,7 @@ class Proxy:
     @property
     def problem(self) -> str | None:
         """Why the proxy is not ready, if so."""
-        if self._gateway.draining:
+        if self._is_leaving:
             return "shutting down"
         return self.fleet.problem
 
@@ -163,20 +167,35 @@ class Proxy:
         self._access.configure(settings.admin.api_keys, self.admin_port)
         self.fleet.configure(settings)
 
-    async def drain(self, hurry: asyncio.Event) -> None:
-        """Refuse all who wait, let running requests finish, and cut them if time runs out."""
-        exchanges = self._gateway.exchanges
-        self._gateway.draining = True
-        for exchange in exchanges:
-            has_started = exchange.has_begun or exchange.output is not None  # and may be paused
-            if exchange.awaiting in (Awaiting.OURSELVES, Awaiting.BODY) and not has_started:
-                exchange.interrupt(shutting_down())
-        await self._until_idle(self.settings.timeouts.drain_seconds, hurry)
+    async def drain(self, hurry: asyncio.Event, *, gives_notice: bool = True) -> None:
+        """Serve all that waits or runs, and end what is left at `hurry` or when time runs out.
+
+        With `gives_notice`, it first takes what a balancer sends until that has seen it unready.
+        """
+        port, exchanges, began_at = self._port, self._gateway.exchanges, monotonic()
+        seconds = self.settings.timeouts.drain_seconds
+        # The last request that it takes needs time too.
+        notice_seconds = min(NOTICE_SECONDS, seconds / 2) if gives_notice else 0.0
+        quiet_seconds = min(QUIET_SECONDS, notice_seconds)
+        self._is_leaving, port.keeps_alive = True, False
+
+        def is_unused() -> bool:
+            return not exchanges and self._served_at <= monotonic() - quiet_seconds
+
+        def is_empty() -> bool:
+            # A client may be about to use a connection whose last reply did not say to close it.
+            port.close_idle(monotonic() - quiet_seconds)
+            return port.is_closed and not exchanges
+
+        await _until(is_unused, began_at + notice_seconds, hurry)
+        port.stop_accepting()
+        await _until(is_empty, began_at + seconds, hurry)
+        port.close_idle(monotonic())
         if exchanges:
-            log.warning("Ending %d requests that are still running.", len(exchanges))
+            log.warning("Ending %d requests that still wait or run.", len(exchanges))
         for exchange in exchanges:
             exchange.interrupt(shutting_down())
-        await self._until_idle(_LAST_WORDS_SECONDS, asyncio.Event())
+        await _until(lambda: not exchanges, monotonic() + _LAST_WORDS_SECONDS, asyncio.Event())
 
     def status(self, *, with_tenants: bool = True) -> Status:
         now = monotonic()
@@ -212,7 +231,10 @@ class Proxy:
     async def _handle(self, http: web.BaseRequest, head_bytes: int) -> web.StreamResponse:
         if route_path(http, self.settings) == "/health" and http.method in ("GET", "HEAD"):
             return admin.probe_reply(self.problem and "not ready")
-        return await self._gateway.handle(http, head_bytes)
+        try:
+            return await self._gateway.handle(http, head_bytes)
+        finally:
+            self._served_at = monotonic()
 
     def _apply(self, config: Config) -> Config:
         settings = config.settings
@@ -226,11 +248,6 @@ class Proxy:
         self.memory.ranks = {tenant.priority.rank for tenant in config.tenants.values()}
         self.memory.wake()
         return config
-
-    async def _until_idle(self, seconds: float, hurry: asyncio.Event) -> None:
-        deadline = monotonic() + seconds
-        while self._gateway.exchanges and monotonic() < deadline and not hurry.is_set():  # noqa: ASYNC110
-            await asyncio.sleep(_DRAIN_POLL_SECONDS)
 
     async def _stop_work(self) -> None:
         await self._gateway.close()
@@ -247,6 +264,11 @@ class Proxy:
         self._tasks.discard(task)
         if not task.cancelled() and (error := task.exception()):
             log.error("Background work failed.", exc_info=error)
+
+
+async def _until(is_done: Callable[[], bool], deadline: float, hurry: asyncio.Event) -> None:
+    while not (is_done() or hurry.is_set()) and monotonic() < deadline:  # noqa: ASYNC110
+        await asyncio.sleep(_DRAIN_POLL_SECONDS)
 
 
 def _fixed_settings(old: Settings, new: Settings) -> list[str]:

@@ -29,13 +29,19 @@ async def serve(
     `load` reads the settings again for a reload. `on_ready` is called when it first can serve.
     """
     stopping, hurry = asyncio.Event(), asyncio.Event()
+    gives_notice = True
+
+    def interrupt() -> None:
+        nonlocal gives_notice
+        gives_notice = False  # Ctrl-C comes from a person, who has no balancer to wait for
+        stop()
 
     def stop() -> None:
         (hurry if stopping.is_set() else stopping).set()
 
     proxy = Proxy(settings)
     reloader = Reloader(proxy, load or (lambda: settings), config_path)
-    with _signals({signal.SIGTERM: stop, signal.SIGINT: stop, signal.SIGHUP: reloader.ask}):
+    with _signals({signal.SIGTERM: stop, signal.SIGINT: interrupt, signal.SIGHUP: reloader.ask}):
         async with proxy:
             main = URL.build(scheme="http", host=settings.listen.host, port=proxy.port)
             admin = URL.build(scheme="http", host=settings.admin.host, port=proxy.admin_port)
@@ -43,8 +49,8 @@ async def serve(
             proxy.spawn(reloader.run())
             proxy.spawn(_announce(proxy, main, on_ready))
             await stopping.wait()
-            log.info("Draining: running requests will finish. Signal again to end them now.")
-            await proxy.drain(hurry)
+            log.info("Draining: requests that wait or run will finish. Signal again to end them.")
+            await proxy.drain(hurry, gives_notice=gives_notice)
 
 
 async def _announce(proxy: Proxy, url: URL, on_ready: Callable[[], None] | None) -> None:

@@ -192,7 +192,7 @@ class Timeouts(Section):
     """A client that reads nothing for this long is dropped."""
 
     drain_seconds: Seconds = 300.0
-    """For running requests to finish after SIGTERM."""
+    """For waiting and running requests to finish after SIGTERM."""
 
 
 class StoreSettings(Section):
