@@ -2,6 +2,7 @@
 
 import ast
 import asyncio
+import math
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from aiohttp import web
 
 import kvgate
 from kvgate.gateway.relay import _OpenedStream
+from kvgate.server import connections
 from kvgate.server.listener import bind, listen, open_port
 from tests.support.waiting import until
 
@@ -92,3 +94,32 @@ async def test_an_opened_streams_headers_wait_for_its_first_bytes(connect):
     writer.write(GET)
     assert (await reader.readuntil(b"first")).startswith(b"HTTP/1.1 200")
     assert num_sent == [0]
+
+
+@pytest.mark.parametrize("is_wanted", [True, False])
+async def test_the_end_of_a_full_turn_does_not_undo_aiohttps_own_pause(connect, is_wanted):
+    connection, _, writer = await connect(lambda *_: asyncio.Event().wait())
+    writer.write(b"POST / HTTP/1.1\r\nHost: x\r\nContent-Length: 1000000\r\n\r\n")
+    await until(lambda: connection.is_serving)
+    connection.port.note_large_read(connections.MAX_TURN_BYTES + 1)
+    assert not connection.transport.is_reading()
+    if not is_wanted:
+        connection.data_received(bytes(connections.FIRST_READ_BYTES))  # which nobody reads
+    await asyncio.sleep(0)
+    assert connection.transport.is_reading() == is_wanted
+
+
+async def test_a_connection_is_not_idle_until_its_reply_has_left(connect):
+    async def handler(request, _):
+        request.transport.set_write_buffer_limits(2 * len(body))  # so the handler ends first
+        return web.Response(body=body)
+
+    body = bytes(16 << 20)
+    connection, reader, writer = await connect(handler)
+    writer.write(GET)
+    await reader.readuntil(b"\r\n\r\n")
+    connection.port.close_idle(math.inf)
+    assert connection.port.num_open == 1
+    await reader.readexactly(len(body))
+    connection.port.close_idle(math.inf)
+    assert (connection.port.num_open, await reader.read()) == (0, b"")

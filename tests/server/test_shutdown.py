@@ -81,6 +81,20 @@ async def test_signals_reload_and_then_drain_a_real_process(stack, vllm, tmp_pat
     assert outcomes == ["ok"] * 3
 
 
+async def test_ctrl_c_closes_the_port_at_once_and_a_second_ends_what_runs(stack, vllm, tmp_path):
+    (path := tmp_path / "kvgate.yaml").write_text(yaml.safe_dump({"upstreams": [vllm.url]}))
+    process = await Process().start(stack, path)
+    vllm.behaviour = do.held()
+    running = await process.client.open(json=chat_body(stream=True))
+    process.child.send_signal(signal.SIGINT)
+    await process.says("Draining")
+    await process.client.admin("/ready")  # its loop has turned since
+    assert is_refused(running.url.port)
+    process.child.send_signal(signal.SIGINT)
+    assert (await Reply.read(running)).events[1]["error"]["code"] == "shutting_down"
+    assert await process.child.wait() == 0
+
+
 @pytest.mark.parametrize("hurried", [False, True], ids=["time is up", "second signal"])
 async def test_a_drain_that_is_cut_short_ends_streams_with_an_error(start_gate, vllm, hurried):
     gate = await start_gate(vllm, timeouts={"drain_seconds": 60 if hurried else 0.05})

@@ -107,9 +107,9 @@ class Connections(web.Server):
                 yield connection, transport
 
     def close_idle(self, since_before: float) -> None:
-        """Spares those with a request that has just begun to arrive, read or not."""
+        """Spares those with a request that has begun to arrive, or a reply that has not left."""
         for connection, since in list(self.idle.items()):
-            if self.unfinished.get(connection, since) <= since_before and not connection.has_unread:
+            if self.unfinished.get(connection, since) <= since_before and connection.is_silent:
                 connection.hang_up()
 
     def drop_slow_heads(self, began_before: float) -> None:
@@ -156,6 +156,16 @@ class _Request(web.BaseRequest):
 
 
 class Connection(web.RequestHandler):
+    __slots__ = (
+        "_body",
+        "_head_bytes",
+        "_held_bytes",
+        "_is_counted",
+        "_last_bytes",
+        "is_serving",
+        "port",
+    )
+
     def __init__(self, port: Connections, **options: Any) -> None:
         super().__init__(port, **options)
         self.port = port
@@ -167,12 +177,16 @@ class Connection(web.RequestHandler):
         self._last_bytes = 0  # of those, the last request's, which aiohttp keeps until the next
 
     @property
-    def has_unread(self) -> bool:
-        if self.transport is None or self.transport.is_closing():
+    def is_silent(self) -> bool:
+        """Nothing waits to be read or sent."""
+        if (transport := self.transport) is None:
+            return True
+        if transport.get_write_buffer_size():
             return False
         sockets = select.poll()
-        sockets.register(self.transport.get_extra_info("socket").fileno(), select.POLLIN)
-        return bool(sockets.poll(0))
+        if not transport.is_closing():
+            sockets.register(transport.get_extra_info("socket").fileno(), select.POLLIN)
+        return not sockets.poll(0)
 
     def pause_reading(self) -> None:
         self.port.held_back.pop(self, None)  # it is now for aiohttp to say when reading goes on
@@ -241,7 +255,7 @@ class Connection(web.RequestHandler):
             self.transport.abort()
 
     def hang_up(self) -> None:
-        """Unlike `drop`, it still sends what has been written."""
+        """Unlike `drop`, it never resets the connection, so the system still sends what it has."""
         self._forget()
         self.force_close()
 
