@@ -163,8 +163,6 @@ class World:
             self.pools.remove(pool)
         elif draw < 0.7:
             self.core.set_available(pool, self.rng.random() < 0.7)
-        elif draw < 0.8:
-            self.core.set_share(pool, self.rng.random())
         elif draw < 0.9:
             self.core.forget_cache(pool)
         else:

@@ -182,14 +182,6 @@ def test_without_a_capacity_the_stated_cap_holds():
     assert len(gate.started) == 3
 
 
-def test_a_leased_share_bounds_this_proxy():
-    gate = Gate()
-    gate.core.set_share("a", 0.5)
-    for _ in range(10):
-        gate.send(1000)
-    assert len(gate.started) == 4
-
-
 def test_long_prompts_are_fed_as_the_engine_takes_them():
     gate = Gate(capacity=10**6)
     requests = [gate.send(30_000, stream=False) for _ in range(3)]

@@ -4,7 +4,7 @@ from contextlib import AsyncExitStack
 import pytest
 
 from kvgate.admission import core
-from kvgate.fleet import leases, replicas
+from kvgate.fleet import replicas
 from kvgate.gateway import watchdog
 from kvgate.server import reload
 from kvgate.telemetry import lines
@@ -19,7 +19,6 @@ def _quick_clocks(monkeypatch):
         (core, "BUSY_SCRAPE_SECONDS", 0.02),
         (core, "CALM_SCRAPE_SECONDS", 0.02),
         (replicas, "DNS_SECONDS", 0.05),
-        (leases, "LEASE_SECONDS", 0.02),
         (reload, "POLL_SECONDS", 0.02),
         (replica, "RETRY_SECONDS", 0.02),
         (replica, "TICK_SECONDS", 0.01),

@@ -170,41 +170,20 @@ async def test_a_lease_lasts_while_its_proxy_lives_and_ends_when_it_dies(proxy):
     await reserve(b, SINGLE, wait=20)
 
 
-async def test_pools_are_divided_by_demand(proxy):
-    (a, _), (b, _) = await proxy(), await proxy()
-    assert await a.lease_shares({"x": 2, "y": 0}) == {"x": 1, "y": 1}
-    assert await b.lease_shares({"x": 0, "y": 0}) == pytest.approx({"x": 0.04, "y": 0.5})
-    assert await a.lease_shares({"x": 2, "y": 0}) == pytest.approx({"x": 0.96, "y": 0.5})
-    assert await a.lease_shares({}) == {}
-
-
-async def test_a_dead_proxys_share_expires(proxy):
-    (a, _), (b, _) = await proxy(lease_seconds=0.2), await proxy()
-    await b.lease_shares({"x": 2})
-    assert await a.lease_shares({"x": 2}) == {"x": 0.5}
-    await die(a)
-    async with asyncio.timeout(20):
-        while await b.lease_shares({"x": 2}) != {"x": 1}:  # noqa: ASYNC110
-            await asyncio.sleep(0.02)
-
-
 async def test_leases_from_before_the_stores_clock_went_back_have_lapsed(proxy, server):
     store, quotas = await proxy()
-    lease = {"sequences": 1, "demand": 2, "expires": server.client.time()[0] + 730 * 86_400}
-    for key in ("kvgate:v1:tenant:single", "kvgate:v1:pool:x"):
-        server.client.hset(key, "proxy:dead", json.dumps(lease))
+    lease = {"sequences": 1, "expires": server.client.time()[0] + 730 * 86_400}
+    server.client.hset("kvgate:v1:tenant:single", "proxy:dead", json.dumps(lease))
     await reserve(quotas, SINGLE)
-    assert await store.lease_shares({"x": 2}) == {"x": 1}
+    assert store.up
 
 
 async def test_a_proxy_that_stops_sends_its_charges_and_hands_back_its_leases(proxy, server):
-    (store, a), (other, b) = await proxy(), await proxy()
-    await store.lease_shares({"x": 2})
+    (store, a), (_, b) = await proxy(), await proxy()
     await reserve(a, SINGLE)
     (await reserve(a, METERED, 1)).settle(Usage(1, 499))
     await store.close()
     assert stored_tokens(server) == pytest.approx(500, abs=20)
-    assert await other.lease_shares({"x": 2}) == {"x": 1}
     await reserve(b, SINGLE)
 
 
@@ -216,10 +195,9 @@ async def test_a_hung_store_delays_only_the_calls_that_find_it_out(proxy, server
     assert len(await granted([reserve(a, METERED, 25) for _ in range(3)])) == 1
     assert not store.up
 
-    task, shares = reserve(a, METERED, 1), asyncio.ensure_future(store.lease_shares({"x": 2}))
+    task = reserve(a, METERED, 1)
     await asyncio.sleep(0)
     assert task.done()
-    assert shares.result() == {"x": 1}
 
     monkeypatch.setattr(store_module, "_CALL_SECONDS", 10)
     server.thaw()

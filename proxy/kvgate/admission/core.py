@@ -16,6 +16,7 @@ from kvgate.admission.messages import (
     QueueLimits,
     Reading,
     Request,
+    Start,
     TenantPolicy,
     Usage,
 )
@@ -93,9 +94,6 @@ class Admission:
         engine.available = available
         scheduler.engines_changed(self._now)
 
-    def set_share(self, name: str, fraction: float) -> None:
-        self._engines[name][0].share = fraction
-
     def forget_cache(self, name: str) -> None:
         self._engines[name][0].forget_cache()
 
@@ -127,9 +125,25 @@ class Admission:
     def forecast_cached_tokens(self, request: Request) -> int:
         return self._scheduler(request.model).cached_tokens(request)
 
-    def submit(self, request: Request, now: float) -> None:
-        """Queue a request, or raise a `Refusal`."""
-        self._scheduler(request.model).submit(request, self._policies[request.tenant], now)
+    def policy_of(self, tenant: str) -> TenantPolicy:
+        return self._policies[tenant]
+
+    def has(self, request: Request) -> bool:
+        scheduler = self._scheduler(request.model)
+        return request in scheduler.running or request in scheduler.waiting.tickets
+
+    def adopt(self, start: Start, now: float, policy: TenantPolicy, *, is_underway: bool) -> None:
+        """Another core has started this request. If it `is_underway`, its prompt is computed."""
+        scheduler = self._scheduler(start.request.model)
+        scheduler.adopt(start, self._policies.get(policy.name, policy), now)
+        if is_underway:
+            scheduler.first_output(start.request, now)
+
+    def submit(self, request: Request, now: float, policy: TenantPolicy | None = None) -> None:
+        """Queue a request, or raise a `Refusal`. `policy` is for a tenant unknown here."""
+        policy = self._policies.get(request.tenant, policy)
+        assert policy is not None
+        self._scheduler(request.model).submit(request, policy, now)
 
     def poll(self, now: float) -> list[Decision]:
         self._now = now

@@ -148,6 +148,9 @@ class Request:
     num_prompt_tokens: int = field(init=False)
 
     def __post_init__(self) -> None:
+        self.count_tokens()
+
+    def count_tokens(self) -> None:
         self.num_sequences = len(self.prompts) * self.n
         self.num_prompt_tokens = sum(map(len, self.prompts)) // TOKEN_BYTES
 
@@ -156,7 +159,7 @@ class Request:
         """Of the client's own prompt."""
         return self.num_prompt_tokens - self.num_earlier_tokens
 
-    def extend_prompt(self, answer: bytes) -> None:
+    def pause(self, answer: bytes) -> None:
         """`answer` is all of it so far, packed as the prompt is."""
         prompt = self.prompts[0][: self.num_asked_tokens * TOKEN_BYTES] + answer
         more = len(answer) // TOKEN_BYTES - self.num_earlier_tokens
@@ -164,6 +167,8 @@ class Request:
         self.num_prompt_tokens += more
         self.num_earlier_tokens += more
         self.max_tokens = max(self.max_tokens - more, min(self.max_tokens, 1))
+        self.num_pauses += 1
+        self.num_output_tokens, self.can_pause = 0, False
 
     @property
     def is_sliceable(self) -> bool:

@@ -6,6 +6,7 @@ from itertools import count
 
 from kvgate.admission import pausing, refusals
 from kvgate.admission.engine.group import Engines
+from kvgate.admission.engine.prefix_tree import Match
 from kvgate.admission.engine.run import Run
 from kvgate.admission.engine.state import PROGRESS_SECONDS, EngineState
 from kvgate.admission.lanes import tenant_of
@@ -73,17 +74,17 @@ class Scheduler:
         return max((engine.ledger.match(request).cached_tokens for engine in engines), default=0)
 
     def submit(self, request: Request, policy: TenantPolicy, now: float) -> None:
-        queue = self.waiting.queue_for(policy, now)
-        asked = math.inf if request.max_wait_seconds is None else request.max_wait_seconds
-        deadline = now + min(policy.max_wait_seconds, asked)
-        sizes = request.num_prompt_tokens, queue.profile.forecast_output_tokens(request)
-        ticket = Ticket(request, queue.profile, next(self._numbers), now, deadline, *sizes)
+        queue, ticket = self._new_ticket(request, policy, now)
+        if ticket.is_paused:  # by another core
+            ticket.deadline = now + STRANDED_CHECK_SECONDS
+            self.waiting.add(ticket, now, front=True)
+            return
         self._check_size(ticket)
         selection = self._selection(now)
         found = selection.look_up(ticket)
         ticket.num_cached_tokens = found.cached_tokens
         for engine, match in found.matches.items():
-            if seat := engine.seats.resume(match.nodes, policy.name, sizes[0], now):
+            if seat := engine.seats.resume(match.nodes, policy.name, ticket.num_prompt_tokens, now):
                 ticket.seat = found.seat = seat
                 break
         ticket.is_over_cap = len(queue) + queue.num_running >= (policy.max_concurrent or math.inf)
@@ -91,7 +92,8 @@ class Scheduler:
         if queue and not request.shadow:
             self._check_wait(ticket, queue, now)
         if policy.priority is Priority.INTERACTIVE:
-            self._interactive_room.arrived(self._room(sum(sizes), request), now)
+            num_tokens = ticket.num_prompt_tokens + ticket.num_output_tokens
+            self._interactive_room.arrived(self._room(num_tokens, request), now)
         if not self.waiting.needs_engines:
             self._queued_since = now
         if request.shadow:
@@ -104,6 +106,17 @@ class Scheduler:
             self._start_unqueued(placed, selection)
         else:
             self.waiting.add(ticket, now)
+
+    def adopt(self, start: Start, policy: TenantPolicy, now: float) -> None:
+        request = start.request
+        if engine := self.engines.by_name.get(start.pool):
+            _, ticket = self._new_ticket(request, policy, now)
+            request.exact_ids = False  # whatever slices it needs have been sent
+            self._start(
+                Choice(ticket, engine, Match(start.num_cached_tokens)), self._selection(now)
+            )
+            engine.ledger.runs[request].max_cached_tokens = start.max_cached_tokens
+            del self.decided[request]
 
     def poll(self, limits: QueueLimits, now: float) -> list[Decision]:
         while self.waiting and self._start_next(now):
@@ -165,9 +178,7 @@ class Scheduler:
             return
         ticket = engine.ledger.runs[request].ticket
         self._stop(request, now, None)
-        request.extend_prompt(answer)
-        request.num_pauses += 1
-        request.num_output_tokens, request.can_pause = 0, False
+        request.pause(answer)
         ticket.num_prompt_tokens, ticket.prefix_hashes = request.num_prompt_tokens, None
         ticket.arrived_at, ticket.deadline = now, now + STRANDED_CHECK_SECONDS
         ticket.awaits_home_since, ticket.is_stranded = None, False
@@ -201,6 +212,15 @@ class Scheduler:
             engines=[engine.status(now) for engine in self.engines.by_name.values()],
             tenants=[TenantStatus(n, num_waiting[n], num_running[n], num_paused[n]) for n in names],
         )
+
+    def _new_ticket(
+        self, request: Request, policy: TenantPolicy, now: float
+    ) -> tuple[TenantQueue, Ticket]:
+        queue = self.waiting.queue_for(policy, now)
+        asked = math.inf if request.max_wait_seconds is None else request.max_wait_seconds
+        deadline = now + min(policy.max_wait_seconds, asked)
+        sizes = request.num_prompt_tokens, queue.profile.forecast_output_tokens(request)
+        return queue, Ticket(request, queue.profile, next(self._numbers), now, deadline, *sizes)
 
     def _room(self, num_tokens: int, request: Request) -> float:
         """Replicas of one model have one layout, so any of them can say."""

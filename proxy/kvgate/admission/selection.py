@@ -100,7 +100,8 @@ class Selection:
 
     @property
     def max_lead(self) -> float:
-        return CREDIT_SHARE * self.engines.available[0].cache.usable_tokens
+        available = self.engines.available
+        return CREDIT_SHARE * available[0].cache.usable_tokens if available else 0.0
 
     def choose(self) -> Choice | None:
         for ticket, is_promoted in self._candidates():

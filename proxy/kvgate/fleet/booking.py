@@ -9,70 +9,41 @@ from collections.abc import Callable
 from time import monotonic
 
 from kvgate.admission import Admission, Decision, Limit, Pause, Refuse, Request, Slice, Start, Usage
+from kvgate.fleet.accounts import NOTHING, Accounts, Ask
+from kvgate.fleet.sharing.core import SharedCore
 from kvgate.settings import Tenant
-from kvgate.tenancy import Grant, Quotas, Size
-from kvgate.tenancy.quotas import EarlyCharge
-from kvgate.tenancy.usage import Meter
+from kvgate.tenancy import Grant, Size
 
-NOTHING = Usage(0, 0)
 _MIN_DELAY_SECONDS = 0.001  # the loop's timers count in milliseconds
 
 
 class Bookings:
-    def __init__(self, admission: Admission, quotas: Quotas, meter: Meter | None = None) -> None:
+    def __init__(self, admission: Admission, accounts: Accounts, shared: SharedCore | None = None):
         self.admission = admission
-        self.quotas = quotas
-        self._meter = meter
+        self.accounts = accounts
+        self.shared = shared
+        self.core = shared or admission  # which is told of requests
         self.listeners: dict[Request, Callable[[Decision], None]] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
 
-    @property
-    def keeps_usage(self) -> bool:
-        return self._meter is not None
-
-    @property
-    def secret(self) -> str:
-        """The deployment's, if it has a place to keep one."""
-        return self._meter.secret if self._meter else ""
-
-    def charged_early(self, tenant: Tenant) -> EarlyCharge:
-        return self.quotas.charge_early(tenant)
-
     def check_room(self, tenant: Tenant, member: str, model: str) -> None:
         self.admission.check_room(tenant.lane, model, member, tenant.member_weight)
-
-    def settle(
-        self, tenant: Tenant, member: str, model: str, grant: Grant | None, usage: Usage | None
-    ) -> None:
-        """`usage` is None for a request that vLLM did nothing for."""
-        if grant is not None:
-            grant.settle(usage or NOTHING)
-        if self._meter and usage is not None:
-            self._meter.add(tenant, member, model, usage)
-
-    def quota_headers(self, tenant: Tenant) -> dict[str, str]:
-        return self.quotas.headers(tenant)
 
     async def take_unqueued(
         self, tenant: Tenant, member: str, most_tokens: int, deadline: float
     ) -> Grant:
         """For a call that is not counted first. With no `most_tokens`, it takes no engine."""
-        is_work = most_tokens > 0
-        return await self.quotas.reserve(
-            tenant,
-            Size(prompt_tokens=is_work, most_tokens=most_tokens),
-            num_sequences=int(is_work),
-            max_wait_seconds=max(deadline - monotonic(), 0),
-            passes_queue=is_work,
-            member=member,
-        )
+        is_work, seconds = most_tokens > 0, max(deadline - monotonic(), 0)
+        size = Size(prompt_tokens=is_work, most_tokens=most_tokens)
+        ask = Ask(size, member, int(is_work), seconds, {}, passes_queue=is_work)
+        return await self.accounts.reserve(tenant, ask)
 
     def poll(self, now: float) -> None:
         """Hand out the core's decisions. Call after every event that it is told of."""
-        for decision in self.admission.poll(now):
+        for decision in self.core.poll(now):
             self.listeners[decision.request](decision)
-        due = self.admission.next_poll_at
+        due = self.core.next_poll_at
         # A timer that has become too early is left alone: a spare poll is cheaper than a new timer.
         if due is not None and due < self._timer_at:
             self.close()
@@ -103,7 +74,7 @@ class Booking:
         self._first_causes: dict[str, float] | None = None  # of its wait before any pause
         self._first_cached_tokens = 0
         self._bookings = bookings
-        self._admission = bookings.admission
+        self._core, self._accounts = bookings.core, bookings.accounts
         self._tenant = tenant
         self._deadline = deadline
         self._began_at = monotonic()
@@ -118,26 +89,26 @@ class Booking:
         request, most = self.request, self.request.num_sequences
         for holder in self._tenant.holders:
             most = min(most, holder.max_concurrent or most)
-        size.output_tokens = self._admission.forecast_output_tokens(request)
+        size.output_tokens = self._bookings.admission.forecast_output_tokens(request)
         if self._tenant.cached_token_weight < 1:
-            size.cached_tokens = self._admission.forecast_cached_tokens(request)
-        self._grant = await self._bookings.quotas.reserve(
-            self._tenant,
+            size.cached_tokens = self._bookings.admission.forecast_cached_tokens(request)
+        ask = Ask(
             size,
+            request.member,
             # A list of prompts beyond the limit runs by itself.
             num_sequences=max(request.n, most),
             max_wait_seconds=0 if request.shadow else max(self._deadline - self._began_at, 0),
-            may_be_too_large=len(request.prompts) == 1,
-            member=request.member,
             held_seconds=request.held_seconds,
+            may_be_too_large=len(request.prompts) == 1,
         )
+        self._grant = await self._accounts.reserve(self._tenant, ask)
 
     async def next_step(self) -> Start | Slice:
         """Waits for room the first time, and again after `requeue`."""
         if not self._submitted:
             now = monotonic()
             self.request.max_wait_seconds = max(self._deadline - now, 0)
-            self._admission.submit(self.request, now)
+            self._core.submit(self.request, now)
             self._submitted = True
             self._bookings.listeners[self.request] = self._decided
             self._bookings.poll(now)
@@ -158,7 +129,7 @@ class Booking:
             self._stop_waiting(now)
             self.waited_seconds, self._has_room = now - self._began_at, True
             if self._grant is not None and not self.request.shadow:
-                self._grant.check()
+                await self._accounts.check(self._tenant, self._grant)
         if isinstance(decision, Slice):
             self._held_since = now
         elif not self.request.num_earlier_tokens:
@@ -170,7 +141,7 @@ class Booking:
             cached_tokens = (self.sliced_usage or usage).cached_tokens
             self.sliced_usage = Usage(usage.prompt_tokens, 0, cached_tokens)
         now = monotonic()
-        self._admission.sliced(self.request, now, usage)
+        self._core.sliced(self.request, now, usage)
         self._bookings.poll(now)
 
     def advance(self, num_output_tokens: int) -> None:
@@ -178,9 +149,15 @@ class Booking:
         request = self.request
         if self._submitted and not request.num_output_tokens:
             now = monotonic()
-            self._admission.first_output(request, now)
+            self._core.first_output(request, now)
             self._bookings.poll(now)
         request.num_output_tokens = max(1, num_output_tokens - request.num_earlier_tokens)
+
+    def doubt(self, pool: str) -> bool:
+        """It has room on a replica that is set aside. Gives whether another process gave that."""
+        if shared := self._bookings.shared:
+            shared.doubt(pool)
+        return shared is not None and shared.is_following
 
     def keep_to(self, pools: frozenset[str] | None) -> None:
         """The only engines in which it may be given room from now on. None is for any."""
@@ -190,7 +167,7 @@ class Booking:
         now, self._has_room, self.sliced_usage = monotonic(), False, None
         self._stop_waiting(now)
         self._held_since = now
-        self._admission.requeue(self.request, now, busy=busy)
+        self._core.requeue(self.request, now, busy=busy)
         self._bookings.poll(now)
 
     def pause(self, answer: bytes) -> None:
@@ -200,7 +177,7 @@ class Booking:
         if self._first_causes is None:
             self._first_causes = dict(self.request.held_seconds)
         self._held_since = now
-        self._admission.paused(self.request, now, answer)
+        self._core.paused(self.request, now, answer)
         self._bookings.poll(now)
 
     def release(self, usage: Usage | None, *, is_computed: bool = False) -> Usage | None:
@@ -213,7 +190,7 @@ class Booking:
         if self._submitted:
             self._submitted, self.on_pause = False, None
             del self._bookings.listeners[request]
-            used = self._admission.finish(request, now, usage)
+            used = self._core.finish(request, now, usage)
             self._bookings.poll(now)
         if self._first_causes is not None:
             request.held_seconds = self._first_causes
@@ -225,7 +202,7 @@ class Booking:
 
     def settle(self, usage: Usage | None) -> None:
         request = self.request
-        self._bookings.settle(self._tenant, request.member, request.model, self._grant, usage)
+        self._accounts.settle(self._tenant, request.member, request.model, self._grant, usage)
 
     def _continued(self, usage: Usage | None) -> Usage:
         """As if it had never stopped. vLLM tells a hit only at the end, so the first is ours."""

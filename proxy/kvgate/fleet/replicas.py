@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import logging
+import socket
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
 import aiohttp
+from xxhash import xxh3_64_hexdigest
 
 from kvgate.admission import PoolSpec
 from kvgate.fleet.booking import Bookings
@@ -16,7 +18,7 @@ from kvgate.fleet.catalog import Catalog, Target
 from kvgate.fleet.directory import Directory
 from kvgate.fleet.resuming import Resuming
 from kvgate.fleet.tokenizers import Counters
-from kvgate.settings import Settings, UpstreamSettings
+from kvgate.settings import Settings, UpstreamSettings, urls
 from kvgate.upstream import Address, Engine, Replica, Scrape, UpstreamError, VllmClient
 
 log = logging.getLogger(__name__)
@@ -87,6 +89,20 @@ class Fleet:
             for r in self.replicas
         )
         return "; ".join(reasons) or "no upstream's name resolves"
+
+    @property
+    def group(self) -> str:
+        """The same for proxies whose upstreams are. One on loopback is this host's alone."""
+        upstreams = self._settings.upstreams
+        names = sorted(each.name for each in upstreams)
+        names += [socket.gethostname()] * any(urls.is_local(each.url) for each in upstreams)
+        return xxh3_64_hexdigest("\n".join(names).encode())
+
+    def doubt(self, name: str) -> None:
+        """Another process has set this pool's replica aside."""
+        if (pool := self.pools.get(name)) and pool.replica.up:
+            pool.engine.expect_answer(monotonic())
+            self._spawn(self._examine(pool))
 
     async def run(self) -> None:
         self._update_members()
@@ -187,6 +203,9 @@ class Fleet:
             for engine in replica.engines if replica.is_drained else ():
                 for call in list(engine.calls):
                     call.leave()
+
+    async def _examine(self, pool: Pool) -> None:
+        await pool.replica.examine(pool.engine)
 
     async def _probe(self, replica: Replica) -> None:
         resuming = self.resuming.get(replica)

@@ -7,7 +7,8 @@ from functools import partial
 from kvgate.admission import Usage
 from kvgate.api import Api, Body, Demand, Output, Trait
 from kvgate.counting import Counter
-from kvgate.fleet.booking import NOTHING, Booking, Bookings
+from kvgate.fleet.accounts import NOTHING
+from kvgate.fleet.booking import Booking, Bookings
 from kvgate.fleet.replicas import Fleet
 from kvgate.gateway.exchange import Exchange
 from kvgate.outcome import Outcome, Refusal
@@ -65,7 +66,7 @@ def charge_unbooked(
     is_work = exchange.api.uses_engine if exchange.api else exchange.is_unknown_work
     is_served = outcome is Outcome.OK or exchange.has_output
     used = exchange.usage or Usage(prompt_tokens, 0, is_estimate=is_work) if is_served else None
-    settle = partial(bookings.settle, exchange.tenant, member, model, grant)
+    settle = partial(bookings.accounts.settle, exchange.tenant, member, model, grant)
     _charge(exchange, outcome, used, fleet.counters.get(model), settle)
 
 

@@ -102,9 +102,9 @@ class Job:
             headers["X-Vllm-Priority"] = str(priority)
         return headers
 
-    def slice_for(self, request_id: str, num_tokens: int) -> bytes:
+    def slice_for(self, request_id: str, num_tokens: int, answer_ids: bytes) -> bytes:
         return slice_body(
-            memoryview(self.request.prompts[0])[: num_tokens * TOKEN_BYTES],
+            memoryview(self.counted.prompts[0] + answer_ids)[: num_tokens * TOKEN_BYTES],
             model=self.target.name,
             priority=self.tenant.priority.rank,
             request_id=f"{request_id}-slice-{num_tokens}",

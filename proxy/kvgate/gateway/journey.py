@@ -1,5 +1,6 @@
 """One admitted request's calls to replicas, from its first start to its answer's end."""
 
+import asyncio
 from functools import partial
 
 from aiohttp import web
@@ -25,6 +26,7 @@ from kvgate.upstream import RANK_HEADER, Replica, UpstreamError
 # A continuation that has to repeat a few sampled tokens does so within a few tries. Each stops at
 # its first wrong token, and finds its prompt in the cache.
 MAX_DIVERGENCES = 8
+_DISAGREEMENT_SECONDS = 0.25  # between two tries of a replica that only the decider takes for up
 _LOST = "vLLM failed in the middle of the answer, and it could not be continued. Retry the request."
 
 
@@ -45,6 +47,10 @@ class Journey:
         """Whether there is an answer to go on from."""
         return self._follower is not None and self._follower.answer.can_go_on
 
+    @property
+    def _answer_ids(self) -> bytes:
+        return self._follower.answer.ids.tobytes() if self._follower and self._has_tokens else b""
+
     async def run(self) -> web.StreamResponse:
         exchange, job, booking = self._exchange, self._job, self._booking
         while True:
@@ -53,14 +59,14 @@ class Journey:
             exchange.record.queue_ms = round(waited_seconds * 1000, 1)
             pool = self._fleet.pools.get(step.pool)
             if pool is None or not pool.replica.takes_requests:  # since the room was given
-                booking.requeue(busy=False)
+                await self._avoid(step.pool)
                 continue
             replica, headers = pool.replica, forwarded_headers(exchange)
             if (rank := replica.pin(pool.engine)) is not None:
                 headers[RANK_HEADER] = str(rank)
             exchange.record.engine = pool.engine.rank
             if isinstance(step, Slice):
-                body = job.slice_for(exchange.id, step.num_tokens)
+                body = job.slice_for(exchange.id, step.num_tokens, self._answer_ids)
                 exchange.record.slices += 1
                 booking.sliced(await send_slice(exchange, replica, pool.engine, body, headers))
                 continue
@@ -111,6 +117,17 @@ class Journey:
             except LimitTooHigh:
                 job.lift_limit()
 
+    async def _avoid(self, pool: str) -> None:
+        """A decider in another process may not know yet what this one has found."""
+        if self._booking.doubt(pool):
+            choices = self._able() if self._has_tokens else self._replicas()
+            allowed = pools_of(each for each in choices if each.takes_requests)
+            if allowed := allowed & (self._first_pools or allowed):
+                self._booking.keep_to(allowed)
+            else:
+                await asyncio.sleep(_DISAGREEMENT_SECONDS)
+        self._booking.requeue(busy=False)
+
     def _begin(self, pool: Pool, start: Start) -> None:
         """The answer starts from its first token."""
         exchange, job, booking = self._exchange, self._job, self._booking
@@ -142,8 +159,8 @@ class Journey:
             self._booking.requeue(busy=False)
 
     def _pause(self) -> None:
-        follower, booking = self._follower, self._booking
-        if follower is None or not self._has_tokens:
+        booking = self._booking
+        if not self._has_tokens:
             booking.pause(b"")
             return
         able, replicas = self._able(), self._replicas()
@@ -152,7 +169,7 @@ class Journey:
         if is_bound and not able:
             raise Refusal(Outcome.UPSTREAM_ERROR, _LOST)
         booking.keep_to(pools_of(able) if is_bound and able != replicas else self._first_pools)
-        booking.pause(follower.answer.ids.tobytes())
+        booking.pause(self._answer_ids)
 
     def _replicas(self) -> list[Replica]:
         return self._fleet.catalog.replicas_of(self._job.target)

@@ -78,7 +78,7 @@ class Gateway:
         if (api := exchange.api) is None or not api.uses_engine:
             return await self._unqueued.forward(exchange, tenant)
 
-        with self._bookings.charged_early(tenant):
+        with await self._bookings.accounts.charge_early(tenant):
             job = await self._preparer.job(
                 exchange, tenant, api, await self._preparer.read(exchange)
             )

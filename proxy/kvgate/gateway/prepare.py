@@ -59,12 +59,12 @@ class Preparer:
 
     async def uncounted(self, exchange: Exchange, api: Api, raw: bytes) -> Demand:
         return await self.look_at(
-            exchange, partial(_parse, exchange, self._bookings.secret, api), raw
+            exchange, partial(_parse, exchange, self._bookings.accounts.secret, api), raw
         )
 
     async def job(self, exchange: Exchange, tenant: Tenant, api: Api, raw: bytes) -> Job:
         """A body that has to wait does so as text, and is parsed again when its turn comes."""
-        parse = partial(_parse, exchange, self._bookings.secret, api, raw)
+        parse = partial(_parse, exchange, self._bookings.accounts.secret, api, raw)
         try:
             if len(raw) > LARGE_BYTES:
                 return await self._large_job(exchange, tenant, parse)
@@ -129,7 +129,7 @@ class Preparer:
     ) -> Job:
         tenant = exchange.tenant  # with the member and the class that the body gave
         assert tenant is not None
-        salt = salt_for(tenant, self._bookings.secret, demand.cache_salt)
+        salt = salt_for(tenant, self._bookings.accounts.secret, demand.cache_salt)
         exchange.record.counted_tokens = counted.num_tokens
         job = make_job(exchange, tenant, demand, target, counter, counted, salt)
         exchange.record.lowered_max_tokens = job.lowered_max_tokens

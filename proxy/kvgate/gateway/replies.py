@@ -45,7 +45,7 @@ class Replies:
         if record.lowered_max_tokens is not None:
             headers["x-kvgate-max-tokens"] = str(record.lowered_max_tokens)
         if exchange.tenant is not None:
-            headers.update(self._bookings.quota_headers(exchange.tenant))
+            headers.update(self._bookings.accounts.headers(exchange.tenant))
         return headers
 
     def refusal(self, exchange: Exchange, refusal: Refusal) -> web.Response:

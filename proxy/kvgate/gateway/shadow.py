@@ -11,7 +11,8 @@ from kvgate.admission import TOKEN_BYTES, Limit, Priority, Start
 from kvgate.api import Api, Body, Demand, ask_for_tokens
 from kvgate.api.fields import take_bool, take_int
 from kvgate.api.parse import read_stream_options, read_user
-from kvgate.fleet.booking import NOTHING, Booking, Bookings
+from kvgate.fleet.accounts import NOTHING
+from kvgate.fleet.booking import Booking, Bookings
 from kvgate.fleet.catalog import pools_of
 from kvgate.fleet.replicas import Fleet
 from kvgate.gateway import incoming
@@ -66,7 +67,7 @@ class Shadow:
         """Gives a demand too, where the reply may be a stream that we can follow."""
         tenant, api, record = exchange.tenant, exchange.api, exchange.record
         assert tenant is not None
-        body = skim(tenant, self._bookings.secret, raw)
+        body = skim(tenant, self._bookings.accounts.secret, raw)
         if api is None:
             return body, None
         # As if the client had asked for everything, so that the reader hides nothing.
@@ -78,7 +79,7 @@ class Shadow:
         with suppress(Refusal):
             record.stream = asked.stream = take_bool(asked.body, "stream")
             # A bill has to be vLLM's own. Where none is kept, the body is left alone.
-            if asked.stream and api.streams and self._bookings.keeps_usage:
+            if asked.stream and api.streams and self._bookings.accounts.keeps_usage:
                 read_stream_options(asked)
                 asked.n = take_int(asked.body, "n", minimum=1) or 1
                 ask_for_tokens(asked, body.fields)
@@ -141,7 +142,7 @@ class Shadow:
             named = name_caller(exchange, None)
             (await self._bookings.take_unqueued(named, "", 0, deadline=0)).settle(NOTHING)
             return False
-        with self._bookings.charged_early(tenant):
+        with await self._bookings.accounts.charge_early(tenant):
             job = await self._preparer.job(exchange, tenant, api, raw)
         replica = exchange.replica or replica  # it may have moved meanwhile
         await self._book(exchange, job, replica, ended)

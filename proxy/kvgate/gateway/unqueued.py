@@ -21,7 +21,6 @@ from kvgate.gateway.targets import unavailable
 from kvgate.gateway.unread import skim
 from kvgate.outcome import Outcome
 from kvgate.settings import Tenant
-from kvgate.tenancy.own_limits import own_limits
 from kvgate.upstream import Replica
 
 
@@ -60,14 +59,14 @@ class Unqueued:
     async def limits(self, exchange: Exchange) -> web.Response:
         """Asking costs no quota, so that a caller that has none left can learn when it returns."""
         tenant = name_caller(exchange, None)
-        reply = await own_limits(tenant, exchange.record.member, self._bookings.quotas)
+        reply = await self._bookings.accounts.limits(tenant, exchange.record.member)
         headers = self._replies.headers(exchange, Outcome.OK, JSON) | {"Cache-Control": "no-store"}
         return web.Response(body=orjson.dumps(reply, option=orjson.OPT_UTC_Z), headers=headers)
 
     async def forward(self, exchange: Exchange, tenant: Tenant) -> web.StreamResponse:
         """Each counts as one request, and for the tokens that its reply reports."""
         headers = incoming.forwarded_headers(exchange)
-        with self._bookings.charged_early(tenant):
+        with await self._bookings.accounts.charge_early(tenant):
             raw = await self._preparer.read(exchange)
             if exchange.api is None:
                 replicas, body = await self._as_it_came(exchange, tenant, raw)
@@ -98,7 +97,7 @@ class Unqueued:
     async def _as_it_came(
         self, exchange: Exchange, tenant: Tenant, raw: bytes
     ) -> tuple[list[Replica], list[Piece]]:
-        reader = partial(skim, tenant, self._bookings.secret)
+        reader = partial(skim, tenant, self._bookings.accounts.secret)
         body = await self._preparer.look_at(exchange, reader, raw)
         if body.model:
             replicas = (await self._preparer.find(exchange, tenant, body.model)).replicas

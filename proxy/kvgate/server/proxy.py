@@ -14,9 +14,11 @@ from typing import Any, Self
 from aiohttp import web
 
 from kvgate.admission import Admission
+from kvgate.fleet.accounts import OwnAccounts
 from kvgate.fleet.booking import Bookings
-from kvgate.fleet.leases import renew_leases
+from kvgate.fleet.hosts.election import Election
 from kvgate.fleet.replicas import Fleet
+from kvgate.fleet.sharing.core import SharedCore
 from kvgate.gateway.config import Config
 from kvgate.gateway.memory import Memory
 from kvgate.gateway.path import Gateway, shutting_down
@@ -73,7 +75,9 @@ class Proxy:
         self._quotas = Quotas(self._store, budgets=self._budgets)
         self._reporters = Reporters()
         admission = Admission(observer_for=self._reporters.observer_for)
-        self._bookings = Bookings(admission, self._quotas, self._meter)
+        accounts = OwnAccounts(self._quotas, self._meter)
+        shared = SharedCore(admission, lambda: accounts.secret) if settings.store else None
+        self._bookings = Bookings(admission, accounts, shared)
         self._tracer = tracer_from_environment()
         self._request_log = RequestLog(write_log)
         self.metrics = Metrics(
@@ -81,6 +85,9 @@ class Proxy:
         )
         self.metrics.budgets = self._budgets
         self.fleet = Fleet(settings, self._session, self._bookings, self.spawn)
+        self.election = None
+        if shared and settings.store:
+            self.election = Election(settings.store, shared, self._bookings, self.fleet)
         self._gateway = Gateway(
             self._apply(Config(settings)),
             self.fleet,
@@ -112,6 +119,8 @@ class Proxy:
             if self._tracer:
                 stack.push_async_callback(asyncio.to_thread, self._tracer.close)
             await stack.enter_async_context(self.reports.trial_keeper.keeping())
+            if self.election:
+                stack.push_async_callback(self.election.close)
             stack.push_async_callback(self._stop_work)
             self.port = await self._listen(stack, self._port, self._started_with.listen)
             pages = admin.admin_handler(
@@ -124,8 +133,8 @@ class Proxy:
         self.spawn(self.fleet.run())
         self.spawn(self._watchdog.run())
         self.spawn(self.reports.run())
-        if self._store:
-            self.spawn(renew_leases(self._store, self.fleet, self._bookings))
+        for work in self.election.work() if self.election else ():
+            self.spawn(work)
         return self
 
     async def __aexit__(

@@ -22,6 +22,15 @@ def socket_path(url: str) -> str | None:
     return url.removeprefix(UNIX) if url.startswith(UNIX) else None
 
 
+def is_local(url: str) -> bool:
+    """Whether it leads to another server on each host."""
+    name = "localhost" if socket_path(url) else urlsplit(url).hostname or ""
+    try:
+        return ipaddress.ip_address(name).is_loopback
+    except ValueError:
+        return name == "localhost"
+
+
 def upstream_url(text: str) -> str:
     """The server's root: no `/v1` and no final slash."""
     text = text.strip()

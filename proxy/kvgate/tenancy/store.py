@@ -1,4 +1,4 @@
-"""The Redis or Valkey server through which proxies share quotas, concurrency and KV capacity.
+"""The Redis or Valkey server through which proxies share quotas and concurrency.
 
 One task talks to it for all tenants, a batch at a time, so changes arrive in order and a burst
 costs one round trip. Once a call fails, requests are decided locally and only that task retries.
@@ -25,7 +25,6 @@ from redis.commands.core import AsyncScript
 
 from kvgate.settings import StoreSettings
 from kvgate.tenancy.account import Account, Bucket, Claim, Shortage
-from kvgate.tenancy.shares import divide
 from kvgate.timeouts import awake_timeout
 
 logger = logging.getLogger(__name__)
@@ -78,13 +77,11 @@ class Store:
         self._proxy = secrets.token_hex(8)
         self._redis = connect(settings)
         self._accounts_script = self._script("accounts.lua")
-        self._pools_script = self._script("pools.lua")
         self._connection = asyncio.Lock()
         self._links: dict[str, _Link] = {}
         self._due: set[_Link] = set()
         self._wake = asyncio.Event()
         self._next_sync = asyncio.Event()
-        self._pool_keys: set[str] = set()
         self._task: asyncio.Task[None] | None = None
         self._closing = False
         self._warned = False
@@ -104,7 +101,7 @@ class Store:
             links = [e for e in self._links.values() if e.needs_renewal or e in self._due]
             await self._sync(links)
             self.up = False
-            keys = [*self._pool_keys, *(self._tenant_key(e.account.name) for e in links)]
+            keys = [self._tenant_key(link.account.name) for link in links]
             with contextlib.suppress(Exception):  # they expire anyway
                 async with asyncio.timeout(_CALL_SECONDS), self._redis.pipeline(False) as pipeline:
                     for key in keys:
@@ -112,17 +109,6 @@ class Store:
                     await pipeline.execute()
         self._decide_locally()
         await self._redis.aclose()
-
-    async def lease_shares(self, demands: dict[str, float]) -> dict[str, float]:
-        """This proxy's share of each pool, for its demand as a fraction of the pool's capacity."""
-        keys = [f"{self._prefix}:pool:{pool}" for pool in demands]
-        self._pool_keys = set(keys)
-        replies = None
-        if self.up and demands:
-            replies = await self._call(self._pools_script, keys, list(demands.values()))
-        if replies is None:
-            return dict.fromkeys(demands, 1.0)
-        return {pool: divide(r)[self._proxy] for pool, r in zip(demands, replies, strict=True)}
 
     async def try_take(self, account: Account, claim: Claim, clock: Clock) -> Shortage | None:
         """As `Account.try_take`, but over all proxies, and with concurrency."""

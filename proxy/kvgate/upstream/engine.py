@@ -31,6 +31,10 @@ class Engine:
     def begin(self, call: Call, now: float) -> None:
         self.calls.add(call)
         self.lone_call = call if len(self.calls) == 1 else None
+        self.expect_answer(now)
+
+    def expect_answer(self, now: float) -> None:
+        """If it now shows no progress for long, it is tested for a hang."""
         if not self._owes_answer:
             self._owes_answer = True
             self.progress_at = now

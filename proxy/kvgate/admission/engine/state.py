@@ -47,7 +47,6 @@ class EngineState:
         self.name = name
         self.spec = spec
         self.available = True
-        self.share = 1.0
         self.seats = Seats()
         self.pausable = Pausable()
         self.compute = Compute(spec)
@@ -115,7 +114,7 @@ class EngineState:
         elif self.spec.max_num_seqs is None:
             cap += self._cap.num_extra + self.compute.num_deferred
         wanted = self.ledger.num_sequences + ticket.request.num_sequences
-        return wanted - math.ceil(cap * self.share)
+        return wanted - cap
 
     def catch_up(self, now: float) -> None:
         """Let time pass: answers grow and seats lapse with no event."""
@@ -243,7 +242,7 @@ class EngineState:
         if not ledger.runs:  # its own answer has nobody of ours to preempt
             missing = ledger.new_room(ticket, match) - self.capacity + foreign
             return Limit.KV_CACHE if missing > 0 else Limit.NOTHING, missing
-        room = min(self.capacity - foreign, self.capacity * self.share)
+        room = self.capacity - foreign
         # Room that pauses can free for interactive requests need not be kept for them.
         freeable = self.pausable.room_below(Priority.INTERACTIVE.rank) / self.capacity
         room *= 1 - self.cache.margin.share - max(0.0, kept.interactive_share - freeable)
