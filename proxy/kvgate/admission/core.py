@@ -132,6 +132,11 @@ class Admission:
         scheduler = self._scheduler(request.model)
         return request in scheduler.running or request in scheduler.waiting.tickets
 
+    def disown(self, request: Request, now: float) -> None:
+        """It may run on, as other traffic. Nothing starts beside it until the gauge shows that."""
+        if engine := self._scheduler(request.model).running.get(request):
+            engine.rest(now, 3 * BUSY_SCRAPE_SECONDS)
+
     def adopt(self, start: Start, now: float, policy: TenantPolicy, *, is_underway: bool) -> None:
         """Another core has started this request. If it `is_underway`, its prompt is computed."""
         scheduler = self._scheduler(start.request.model)

@@ -57,6 +57,7 @@ class Guest:
     def leave(self, now: float) -> None:
         """If its requests run on, they are now other traffic, which vLLM's gauge shows."""
         for number in list(self._requests):
+            self._bookings.admission.disown(self._requests[number], now)
             self._core.finish(self._forget(number), now)
 
     def _book(self, book: say.Book, now: float) -> None:

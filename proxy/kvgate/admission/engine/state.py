@@ -188,8 +188,8 @@ class EngineState:
             self.cache.resize(spec)
         self.spec = spec
 
-    def rest(self, now: float) -> None:
-        self._rests_until = now + BUSY_REST_SECONDS
+    def rest(self, now: float, seconds: float = BUSY_REST_SECONDS) -> None:
+        self._rests_until = now + seconds
 
     def forget_cache(self) -> None:
         self.ledger.tree.evict(0)
