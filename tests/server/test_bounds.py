@@ -107,7 +107,7 @@ async def test_a_tenant_cannot_take_every_connection(start_gate, vllm, opened):
     gate = await start_gate(vllm, tenants=TENANTS, limits={"max_connections": 10})
     for _ in range(8):
         opened.append(await gate.raw(head(100)))
-    await until(lambda: gate.proxy.memory.num_requests == 8)
+    await until(lambda: gate.proxy.front.memory.num_requests == 8)
     refused = await gate.chat(key="sk-a")
     assert (refused.outcome, "connections" in refused.message) == ("queue_full", True)
     assert (await gate.chat(key="sk-b")).status == 200
@@ -117,7 +117,7 @@ async def test_unfinished_bodies_hold_half_of_the_memory_and_no_chat_up(start_ga
     gate = await start_gate(vllm, tenants=TENANTS, limits=SMALL_BUDGET)
     for _ in range(30):
         opened.append(await gate.raw(head(2 * MIB) + b"{"))
-    await until(lambda: gate.proxy.memory.num_requests == 30)
+    await until(lambda: gate.proxy.front.memory.num_requests == 30)
     assert 4 * MIB <= gate.metric("request_memory_bytes") <= 12 * MIB
     assert (await gate.chat(key="sk-a")).status == 200
     assert (await gate.chat(key="sk-b", padding="x" * MIB)).status == 200
@@ -172,11 +172,11 @@ async def test_short_of_cpu_the_highest_class_goes_first_and_the_rest_are_told(
     waiting = []
     for name in tenants:
         waiting.append(gate.begin(name, key=name))
-        await until(lambda: gate.proxy.memory.num_requests == len(waiting))
+        await until(lambda: gate.proxy.front.memory.num_requests == len(waiting))
     shed = await gate.chat(key="batch")
     assert (shed.outcome, "short of CPU" in shed.message) == ("wait_too_long", True)
     assert "short of CPU" in caplog.text
-    gate.proxy._gateway._preparer._cpu._turns.give_back()
+    gate.proxy.front.gateway._preparer._cpu._turns.give_back()
     assert [reply.status for reply in await asyncio.gather(*waiting)] == [200, 200]
     records = {record["tenant"]: record for record in await gate.records(3) if record["attempts"]}
     assert 0 < records["interactive"]["queue_ms"] < records["batch"]["queue_ms"]
@@ -220,7 +220,7 @@ async def test_a_small_body_that_swells_is_held_to_the_budget(start_gate, vllm):
 async def test_when_each_turn_has_time_for_one_request_all_are_served(gate, monkeypatch):
     monkeypatch.setattr(cpu, "TURN_SECONDS", -1)
     chats = [gate.begin() for _ in range(60)]
-    await until(lambda: gate.proxy.memory.num_requests)
+    await until(lambda: gate.proxy.front.memory.num_requests)
     for leaving in chats[::2]:
         leaving.cancel()
     assert {reply.status for reply in await asyncio.gather(*chats[1::2])} == {200}

@@ -116,7 +116,7 @@ async def test_a_slow_reader_is_timed_by_its_progress(gate, vllm):
     sent = {"text": "x" * 20_000_000}
     vllm.behaviour = do.replies(sent)
     response = await gate.open(json=chat_body())
-    (exchange,) = gate.proxy._gateway.exchanges
+    (exchange,) = gate.proxy.front.gateway.exchanges
     first = await response.content.readexactly(1_000_000)
     since = exchange.since
     second = await response.content.readexactly(10_000_000)

@@ -24,7 +24,7 @@ def flood(opened):  # noqa: F811
     """Sends whole requests, each once the proxy has taken in the one before."""
 
     async def flood(gate, key, count, num_bytes):
-        body, memory, writers = body_of(num_bytes), gate.proxy.memory, []
+        body, memory, writers = body_of(num_bytes), gate.proxy.front.memory, []
         for _ in range(count):
             seen = memory.num_requests + gate.log_text.count("\n")
             opened.append(await gate.raw(head(len(body), key) + body))
@@ -63,12 +63,12 @@ async def test_callers_that_hang_up_are_seen_though_their_bodies_are_not_read(
     gate = await start_gate(vllm, limits=LIMITS)
     vllm.behaviour = do.held()
     await flood(gate, "", 6, 2 * MIB)
-    num_before = gate.proxy.memory.num_requests
+    num_before = gate.proxy.front.memory.num_requests
     for _ in range(10):
         _, writer = await gate.raw(head(2 * MIB) + b"x" * 70_000)
-        await until(lambda: gate.proxy.memory.num_requests > num_before)
+        await until(lambda: gate.proxy.front.memory.num_requests > num_before)
         writer.close()
-        await until(lambda: gate.proxy.memory.num_requests == num_before)
+        await until(lambda: gate.proxy.front.memory.num_requests == num_before)
     assert {record["outcome"] for record in await gate.records(10)} == {"client_closed"}
 
 
@@ -91,6 +91,6 @@ async def test_a_body_that_waits_holds_only_its_first_read(start_gate, vllm, flo
     vllm.behaviour = do.held()
     await flood(gate, "", 2, 2_900_000)
     await until(lambda: len(vllm.calls) == 2)
-    held_bytes = gate.proxy.memory.num_bytes
+    held_bytes = gate.proxy.front.memory.num_bytes
     await flood(gate, "", 10, 2_900_000)
-    assert gate.proxy.memory.num_bytes - held_bytes == 10 * (64 << 10)
+    assert gate.proxy.front.memory.num_bytes - held_bytes == 10 * (64 << 10)

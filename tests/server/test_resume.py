@@ -271,7 +271,9 @@ async def test_a_drained_replica_is_emptied_of_what_can_move(start_model, start_
     for kind in kinds:
         tasks.append(gate.begin(**kind))
         await until(lambda: len(old.calls) == len(tasks))
-    await until(lambda: any(e.has_begun and e.record.stream for e in gate.proxy._gateway.exchanges))
+    await until(
+        lambda: any(e.has_begun and e.record.stream for e in gate.proxy.front.gateway.exchanges)
+    )
     gate.proxy.reconfigure(settings_for({"url": old.url, "drain": True}, new))
     assert [seen(await task) for task in tasks[:3]] == uncut[:3]
     assert (await gate.chat()).status == 200

@@ -13,7 +13,7 @@ import sys
 import pytest
 import yaml
 
-from kvgate.server import Proxy, StartupError, proxy
+from kvgate.server import Proxy, StartupError, front
 from tests.support import behaviours as do
 from tests.support.gate import Client, Reply, chat_body, settings_for, words
 from tests.support.waiting import until
@@ -113,15 +113,15 @@ async def test_a_drain_that_is_cut_short_ends_streams_with_an_error(start_gate, 
 @pytest.fixture
 def pass_time(monkeypatch):
     """A drain's clock moves only when the test says so."""
-    now, real = None, proxy.monotonic
+    now, real = None, front.monotonic
 
     async def pass_time(seconds):
         nonlocal now
         now = (now or real()) + seconds
         await asyncio.sleep(0.01)  # for the drain to look at it
 
-    monkeypatch.setattr(proxy, "monotonic", lambda: now or real())
-    monkeypatch.setattr(proxy, "_DRAIN_POLL_SECONDS", 0.001)
+    monkeypatch.setattr(front, "monotonic", lambda: now or real())
+    monkeypatch.setattr(front, "_DRAIN_POLL_SECONDS", 0.001)
     return pass_time
 
 
@@ -142,7 +142,7 @@ async def test_the_port_takes_requests_during_the_notice_and_then_closes(gate, v
     running = gate.begin()
     await until(lambda: vllm.calls)
     drain = await begin_drain(gate)
-    await pass_time(proxy.NOTICE_SECONDS - 1)
+    await pass_time(front.NOTICE_SECONDS - 1)
     assert (await gate.send("/health", "GET")).status == 503
     late = await gate.chat()
     assert (late.status, late.headers["Connection"]) == (200, "close")
@@ -159,9 +159,9 @@ async def test_a_proxy_between_requests_stays_until_it_has_been_quiet(gate, pass
     await gate.chat()
     drain = await begin_drain(gate)
     for _ in range(3):
-        await pass_time(proxy.QUIET_SECONDS * 0.9)
+        await pass_time(front.QUIET_SECONDS * 0.9)
         assert (await gate.chat()).status == 200
-    await pass_time(proxy.QUIET_SECONDS * 1.1)
+    await pass_time(front.QUIET_SECONDS * 1.1)
     await drain
 
 
@@ -209,7 +209,7 @@ async def test_a_drain_serves_those_who_wait_for_memory_or_a_turn(start_gate, vl
     gate = await start_gate(vllm, limits=limits, tenant_defaults={"max_concurrent": 1})
     vllm.script.append(do.held())
     chats = [gate.begin(padding="x" * 900_000) for _ in range(16)]
-    memory = gate.proxy.memory
+    memory = gate.proxy.front.memory
     await until(lambda: memory.num_requests == len(chats) and not memory.line.is_empty)
     await until(lambda: vllm.calls and gate.num_waiting)
     drain = await begin_drain(gate, gives_notice=False)

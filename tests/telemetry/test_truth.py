@@ -8,7 +8,7 @@ import pytest
 
 from kvgate.admission.messages import TenantStatus
 from kvgate.gateway.exchange import Awaiting
-from kvgate.server import admin, proxy, reports, views
+from kvgate.server import admin, front, reports, views
 from kvgate.telemetry import harm, metrics
 from kvgate.telemetry.history.tenants import LASTING_SECONDS
 from tests.support import behaviours as do
@@ -139,7 +139,7 @@ async def test_those_who_still_wait_are_in_every_wait_and_the_page_says_overload
     gate.begin(words(3000, "e"), stream=True, key="sk-bulk")
     await until(lambda: gate.num_waiting == 4)
     gather = views.waiters
-    monkeypatch.setattr(proxy, "waiters", lambda *args: gather(*args[:2], args[2] + 130))
+    monkeypatch.setattr(front, "waiters", lambda *args: gather(*args[:2], args[2] + 130))
 
     await tab.go(gate.admin_url)
     await tab.shows("#verdict p", "Overloaded for chat. 3 requests have waited a median of 2 min")
@@ -169,7 +169,7 @@ async def test_a_wait_for_memory_is_a_wait_and_a_slow_upload_is_not(start_vllm, 
     gate = await start_gate(await start_vllm())
     head = b"POST /v1/chat/completions HTTP/1.1\r\nHost: a\r\nContent-Length: 99\r\n\r\n{"
     _, writer = await gate.raw(head)
-    exchanges = gate.proxy._gateway.exchanges
+    exchanges = gate.proxy.front.gateway.exchanges
     await until(lambda: [each.awaiting for each in exchanges] == [Awaiting.BODY])
     (exchange,) = exchanges
     exchange.arrived_at -= 60
@@ -329,14 +329,14 @@ async def test_paused_and_moved_answers_and_a_drained_replica_are_shown(
     await tab.shows(".state", "draining, 1 running")
     await tab.shows("#replicas", "Cannot continue answers: ")
 
-    snapshot = gate.proxy.metrics.snapshot
+    snapshot = gate.proxy.reports.snapshot
 
     def with_paused():
         status = snapshot()
         status.models[0].admission.tenants.append(TenantStatus("default", 2, 0, num_paused=2))
         return status
 
-    monkeypatch.setattr(gate.proxy.metrics, "snapshot", with_paused)
+    monkeypatch.setattr(gate.proxy.reports, "snapshot", with_paused)
     gate.proxy.metrics.add(record("default", pauses=3, moves=1, recomputed_tokens=4500))
     await tab.shows("#figures div", "now · 2 more paused")
     await tab.shows("#figures div", "Waiting\n0\n")

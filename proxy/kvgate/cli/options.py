@@ -27,12 +27,14 @@ def read_settings(
     upstreams: list[str] | None,
     absent: set[str] | None = None,
     /,
+    workers: int | None = None,
     **sections: dict[str, Any],
 ) -> "Settings":
     """Settings with at least one upstream. In `sections`, None is a flag that was not given."""
     from kvgate.settings import SettingsError, load_settings
 
     overrides: dict[str, Any] = {"upstreams": upstreams} if upstreams else {}
+    overrides |= {} if workers is None else {"workers": workers}
     for name, section in sections.items():
         if given := {key: value for key, value in section.items() if value is not None}:
             overrides[name] = given

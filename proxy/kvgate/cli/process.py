@@ -1,7 +1,6 @@
 """What the commands share: setting the process up, and ending it with a clear message."""
 
 import contextlib
-import logging
 import resource
 from collections.abc import Coroutine
 from typing import Any, NoReturn, TypeVar
@@ -24,16 +23,9 @@ def fail(message: object, code: int = EXIT_FAILED) -> NoReturn:
 
 
 def set_up_logging() -> None:
-    """Messages for people go to stderr, which leaves stdout to the request log."""
-    from kvgate.telemetry.lines import StderrHandler
+    from kvgate.telemetry.lines import log_to_stderr
 
-    logging.basicConfig(
-        format="%(asctime)s %(levelname)s %(message)s",
-        datefmt="%Y-%m-%d %H:%M:%S",
-        handlers=[StderrHandler()],
-    )
-    logging.captureWarnings(True)
-    logging.getLogger("kvgate").setLevel(logging.INFO)
+    log_to_stderr()
 
 
 def raise_open_file_limit() -> None:

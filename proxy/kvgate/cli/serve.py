@@ -18,6 +18,9 @@ def serve(
         str | None, Option(help="The address for metrics and probes.", show_default="127.0.0.1")
     ] = None,
     admin_port: Annotated[int | None, Option(help="Its port.", show_default="8081")] = None,
+    workers: Annotated[
+        int | None, Option(help="Processes that take requests.", show_default="1")
+    ] = None,
 ) -> None:
     """Run the proxy in front of vLLM. SIGTERM drains it, and SIGHUP reloads its settings."""
     from kvgate.settings import SettingsError
@@ -27,6 +30,7 @@ def serve(
         read_settings,
         config,
         upstreams,
+        workers=workers,
         listen={"host": host, "port": port},
         admin={"host": admin_host, "port": admin_port},
     )

@@ -32,7 +32,7 @@ _IDLE_SCRAPE_SECONDS = 1.0
 _PACE_WARNING_SECONDS = 600.0
 _PROBE_WAIT_SECONDS = 1.0  # a replica that is busy serves meanwhile, and is probed on
 _PROBE_GAP_SECONDS = 5.0
-_EMPTY_CHECK_SECONDS = 0.1
+_EMPTY_CHECK_SECONDS = 0.5  # in which workers hear of a drain, and say what they have running
 
 
 @dataclass(frozen=True, slots=True)
@@ -222,6 +222,7 @@ class Fleet:
 
     async def _await_empty(self, replica: Replica) -> None:
         log.info("Draining %s, with %d running requests.", replica.name, replica.num_calls)
+        await asyncio.sleep(_EMPTY_CHECK_SECONDS)
         while replica.is_drained and replica.num_calls:  # noqa: ASYNC110
             await asyncio.sleep(_EMPTY_CHECK_SECONDS)
         if replica.is_drained:

@@ -18,7 +18,7 @@ from kvgate.fleet.catalog import Target, pools_of
 from kvgate.gateway.exchange import Exchange
 from kvgate.outcome import Outcome, Refusal
 from kvgate.settings import ContextOverflow, Tenant
-from kvgate.telemetry import Metrics
+from kvgate.telemetry.record import Recorder
 from kvgate.tenancy import Size
 from kvgate.upstream import FrontEnd, Replica
 from kvgate.upstream.discovery import MESSAGES_SALT_SINCE, REPEATED_IDS_SINCE
@@ -124,10 +124,10 @@ class Job:
             self.demand.body.clear()
         exchange.hold(self.num_bytes)
 
-    def verify(self, usage: Usage | None, metrics: Metrics) -> None:
+    def verify(self, usage: Usage | None, recorder: Recorder) -> None:
         """Check our count against vLLM's."""
         if usage and not self.counter.verify(self.demand, self.counted, usage.prompt_tokens):
-            metrics.count_mismatches.labels(self.target.model).inc()
+            recorder.mismatch(self.target.model)
 
 
 def make_job(

@@ -26,7 +26,7 @@ from kvgate.gateway.shadow import Shadow
 from kvgate.gateway.unqueued import Unqueued
 from kvgate.outcome import Outcome, Refusal
 from kvgate.settings import Mode
-from kvgate.telemetry import Metrics, RequestLog
+from kvgate.telemetry.record import Recorder
 from kvgate.telemetry.spans import Tracer
 
 log = logging.getLogger(__name__)
@@ -41,23 +41,21 @@ class Gateway:
         fleet: Fleet,
         bookings: Bookings,
         memory: Memory,
-        metrics: Metrics,
-        request_log: RequestLog,
+        recorder: Recorder,
         tracer: Tracer | None,
     ) -> None:
         self.config = config
         self.exchanges: set[Exchange] = set()
         self._bookings = bookings
         self._memory = memory
-        self._metrics = metrics
-        self._request_log = request_log
+        self._recorder = recorder
         self._tracer = tracer
         self._identity = Identity(fleet)
         self.replies = Replies(bookings)
         self._preparer = Preparer(fleet, bookings, self._identity)
         self._forwarder = Forwarder(fleet, self.replies)
         self._unqueued = Unqueued(fleet, bookings, self._preparer, self._forwarder, self.replies)
-        self._shadow = Shadow(fleet, bookings, self._preparer, self._forwarder, metrics)
+        self._shadow = Shadow(fleet, bookings, self._preparer, self._forwarder, recorder)
 
     async def _serve(self, exchange: Exchange) -> web.StreamResponse:
         """A request's whole path. Each step either lets it on or raises a `Refusal`."""
@@ -89,7 +87,7 @@ class Gateway:
                 await booking.take_quota(job.size)
                 return await self._forwarder.when_admitted(exchange, job, booking)
         finally:
-            job.verify(exchange.usage, self._metrics)
+            job.verify(exchange.usage, self._recorder)
 
     async def close(self) -> None:
         """Call once no client is left. What is still being counted is charged by its estimate."""
@@ -165,8 +163,7 @@ class Gateway:
             if num_gaps >= 1:
                 streamed_ms = record.duration_ms - record.first_token_ms
                 record.token_gap_ms = round(streamed_ms / num_gaps, 1)
-        self._metrics.add(record)
-        self._request_log.add(record)
+        self._recorder.add(record)
         if exchange.trace is not None:
             exchange.trace.end(record)
 

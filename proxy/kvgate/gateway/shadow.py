@@ -11,7 +11,6 @@ from kvgate.admission import TOKEN_BYTES, Limit, Priority, Start
 from kvgate.api import Api, Body, Demand, ask_for_tokens
 from kvgate.api.fields import take_bool, take_int
 from kvgate.api.parse import read_stream_options, read_user
-from kvgate.fleet.accounts import NOTHING
 from kvgate.fleet.booking import Booking, Bookings
 from kvgate.fleet.catalog import pools_of
 from kvgate.fleet.replicas import Fleet
@@ -26,8 +25,8 @@ from kvgate.gateway.targets import unavailable
 from kvgate.gateway.unread import Unread, skim
 from kvgate.outcome import Outcome, Refusal
 from kvgate.settings import Tenant
-from kvgate.telemetry import Metrics
 from kvgate.telemetry.held import CAP, cause_name
+from kvgate.telemetry.record import Recorder
 from kvgate.tenancy.quotas import QUOTA
 from kvgate.upstream import Replica
 
@@ -41,13 +40,13 @@ class Shadow:
         bookings: Bookings,
         preparer: Preparer,
         forwarder: Forwarder,
-        metrics: Metrics,
+        recorder: Recorder,
     ) -> None:
         self._fleet = fleet
         self._bookings = bookings
         self._preparer = preparer
         self._forwarder = forwarder
-        self._metrics = metrics
+        self._recorder = recorder
 
     async def forward(self, exchange: Exchange, tenant: Tenant) -> web.StreamResponse:
         exchange.record.shadow = True
@@ -140,7 +139,8 @@ class Shadow:
             demand = await self._preparer.uncounted(exchange, api, raw)
             await self._preparer.find(exchange, tenant, demand.model)
             named = name_caller(exchange, None)
-            (await self._bookings.take_unqueued(named, "", 0, deadline=0)).settle(NOTHING)
+            grant = await self._bookings.take_unqueued(named, "", 0, deadline=0)
+            self._bookings.accounts.settle(named, "", "", grant, None)
             return False
         with await self._bookings.accounts.charge_early(tenant):
             job = await self._preparer.job(exchange, tenant, api, raw)
@@ -167,7 +167,7 @@ class Shadow:
         else:
             exchange.record.would_wait_for = cause_name(job.request.would_wait_for)
         close_booking(exchange, booking, job.counter, await ended)
-        job.verify(exchange.usage, self._metrics)
+        job.verify(exchange.usage, self._recorder)
 
 
 def _note_refusal(exchange: Exchange, tenant: Tenant, refusal: Refusal) -> None:

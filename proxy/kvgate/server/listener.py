@@ -7,6 +7,7 @@ import resource
 import socket
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager
+from functools import partial
 from time import monotonic
 
 from aiohttp import web
@@ -78,6 +79,18 @@ def bind(host: str, port: int) -> list[socket.socket]:
             raise StartupError(f"Cannot listen on {host}:{port}: {cause}.") from error
         stack.pop_all()
         return sockets
+
+
+def share(sockets: list[socket.socket], count: int) -> list[list[socket.socket]]:
+    """So many sets in their place, among which Linux divides new connections evenly.
+
+    That the given ones could be bound has shown that no other program shares the port.
+    """
+    addresses = [(each.family, each.getsockname()) for each in sockets]
+    for each in sockets:
+        each.close()
+    server = partial(socket.create_server, backlog=_BACKLOG, reuse_port=True)
+    return [[server(at, family=family) for family, at in addresses] for _ in range(count)]
 
 
 @asynccontextmanager

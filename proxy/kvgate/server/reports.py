@@ -36,7 +36,9 @@ class Reports:
         metrics: Metrics,
         quotas: Quotas,
         tenants: Callable[[], Mapping[str, Tenant]],
+        snapshot: Callable[[], Status],
     ) -> None:
+        self.snapshot = snapshot
         self._metrics, self._quotas, self._tenants = metrics, quotas, tenants
         self._history = metrics.history
         self.trial_keeper = TrialKeeper(settings, metrics.history)
@@ -55,14 +57,14 @@ class Reports:
             await asyncio.sleep(SAMPLE_SECONDS)
 
     def sample(self, now: float) -> Status:
-        status = self._latest = self._metrics.snapshot()
+        status = self._latest = self.snapshot()
         self._history.sample(status, self._tenants(), now, time())
         self._read_some_budgets()
         return status
 
     def status(self) -> Iterator[bytes]:
         """The JSON of a whole snapshot, in parts that each take little time."""
-        status, health = self._metrics.snapshot(), self._history.health
+        status, health = self.snapshot(), self._history.health
         verdict = {"state": health.state, "cause": health.cause, "tenants": health.tenants}
         yield to_json(status.in_brief() | {"health": verdict}).removesuffix(b"}") + b',"tenants":['
         views = tenant_views(self._tenants().values(), status, self._quotas, self._metrics)

@@ -16,6 +16,8 @@ from kvgate.settings import Settings
 
 log = logging.getLogger(__name__)
 
+_READY_POLL_SECONDS = 0.05
+
 
 async def serve(
     settings: Settings,
@@ -54,7 +56,8 @@ async def serve(
 
 
 async def _announce(proxy: Proxy, url: URL, on_ready: Callable[[], None] | None) -> None:
-    await proxy.fleet.has_served.wait()
+    while proxy.problem:  # noqa: ASYNC110
+        await asyncio.sleep(_READY_POLL_SECONDS)
     # The tokenizer's libraries are loaded by now. A full collection would walk all their objects
     # again and again, and stall every stream while it did.
     gc.collect()

@@ -2,14 +2,16 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from kvgate.admission import EngineStatus, ModelStatus, Reading
 from kvgate.admission.engine.interval import STALE_SECONDS
 from kvgate.fleet.booking import Bookings
 from kvgate.fleet.replicas import Fleet
 from kvgate.fleet.resuming import UNPROBED
+from kvgate.fleet.sharing.core import SharedCore
 from kvgate.gateway.exchange import Awaiting, Exchange
-from kvgate.reporting import Reporters
+from kvgate.reporting import Report
 from kvgate.settings import Tenant
 from kvgate.telemetry import Metrics
 from kvgate.telemetry.status import EngineView, ModelView, Status, TenantView, UpstreamView
@@ -18,16 +20,23 @@ from kvgate.tenancy import Quotas
 from kvgate.upstream import Engine, Replica
 
 
-def model_views(
-    fleet: Fleet, models: list[ModelStatus], reporters: Reporters, now: float
-) -> list[ModelView]:
+def own_part(model: ModelStatus, report: Report, core: SharedCore) -> tuple[ModelStatus, Report]:
+    """Each proxy counts its own requests. The rest is the decider's, which has it for all."""
+    model = replace(model, tenants=core.own_tenants(model.name))
+    if not core.is_following:
+        return model, report
+    engines = [replace(engine, reserved_tokens=0) for engine in model.engines]
+    no_demand = dict.fromkeys(report.demand_engines, 0.0)
+    return replace(model, engines=engines), replace(report, demand_engines=no_demand)
+
+
+def model_views(fleet: Fleet, models: list[tuple[ModelStatus, Report]]) -> list[ModelView]:
     views = []
-    for model in models:
+    for model, report in models:
         base, counter = fleet.catalog.bases.get(model.name), fleet.counters.get(model.name)
         names = {n: t for n, t in fleet.catalog.targets.items() if t.model == model.name}
         num_engines = sum(engine.available for engine in model.engines)
         num_replicas = sum(replica.takes_requests for replica in base.replicas) if base else 0
-        report = reporters.report(model.name, now)
         ratios = {p: n / num_engines for p, n in report.demand_engines.items() if num_engines}
         views.append(
             ModelView(

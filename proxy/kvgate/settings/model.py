@@ -223,6 +223,9 @@ class Settings(Section):
     mode: Annotated[Mode, AnyCase] = Mode.ENFORCE
     """`enforce`, or `shadow` to forward at once and record what would have been decided."""
 
+    workers: Annotated[Count, Field(le=256)] = 1
+    """Processes on this host that take requests, and act as one proxy. Also `--workers`."""
+
     overload_status: Annotated[Literal[503, 429], WholeNumber] = 503
     """The status of a refusal for shared overload: 503 or 429."""
 

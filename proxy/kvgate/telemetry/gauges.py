@@ -133,6 +133,12 @@ def _process(status: Status) -> Iterator[Metric]:
     if status.keeps_usage:
         text = "Whether the last batch of usage was saved."
         yield GaugeMetricFamily("kvgate_usage_saved", text, status.usage_problem is None)
+    if status.role is not None:
+        role = _gauge(
+            "role", "Whether it decides for the store's proxies, follows, or is alone.", "role"
+        )
+        role.add_metric([status.role], 1)
+        yield role
     if status.store_up is not None:
         yield GaugeMetricFamily(
             "kvgate_store_up", "Whether the shared store answers.", status.store_up

@@ -70,3 +70,14 @@ class StderrHandler(logging.Handler):
     def close(self) -> None:
         self._lines.close()
         super().close()
+
+
+def log_to_stderr(level: int = logging.INFO, prefix: str = "") -> None:
+    """Messages for people go to stderr, which leaves stdout to the request log."""
+    logging.basicConfig(
+        format=f"%(asctime)s %(levelname)s {prefix}%(message)s",
+        datefmt="%Y-%m-%d %H:%M:%S",
+        handlers=[StderrHandler()],
+    )
+    logging.captureWarnings(True)
+    logging.getLogger("kvgate").setLevel(level)

@@ -18,7 +18,7 @@ from kvgate.outcome import Outcome
 from kvgate.settings import Tenant
 from kvgate.telemetry.budgets import budgets_text
 from kvgate.telemetry.gauges import Gauges
-from kvgate.telemetry.harm import harms_of
+from kvgate.telemetry.harm import Harm, harms_of
 from kvgate.telemetry.history import History
 from kvgate.telemetry.history.events import Tone
 from kvgate.telemetry.record import Record
@@ -34,7 +34,7 @@ class Metrics:
     ) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
-        self.snapshot, self._tenants = snapshot, tenants
+        self._snapshot, self._tenants = snapshot, tenants
         self.history = History(monotonic())
         self._series: dict[tuple[str, str], Series] = {}
         self._series_of_tenant: dict[str, list[Series]] = {}
@@ -79,11 +79,14 @@ class Metrics:
         if record.shadow:
             decision = record.would_refuse or ("wait" if record.would_wait_for else "start")
             series.decisions[decision] += 1
-        tenant = self._tenants().get(labels[0])
-        harms = harms_of(record, tenant)
-        for harm in harms:
+        for harm in self.add_to_history(record):
             series.harms[harm] += 1
-        self.history.add(record, harms, tenant, monotonic())
+
+    def add_to_history(self, record: Record) -> list[Harm]:
+        """Another proxy's records go only there. Gives what the request has suffered."""
+        tenant = self._tenants().get(record.tenant or "")
+        self.history.add(record, harms := harms_of(record, tenant), tenant, monotonic())
+        return harms
 
     def reloaded(self, changes: Sequence[str]) -> None:
         self.reloads.labels("applied").inc()
@@ -106,7 +109,7 @@ class Metrics:
 
     def pieces(self, *, names_members: bool = True) -> Iterator[str]:
         """The page, in parts that each take little time."""
-        status = self.snapshot()
+        status = self._snapshot()
         yield generate_latest(self.registry).decode()
         yield generate_latest(Gauges(status)).decode()
         yield from queues_text(self._tenants(), status)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from datetime import datetime
+from typing import Protocol
 
 from kvgate.outcome import Outcome
 
@@ -55,3 +56,12 @@ class Record:
     would_refuse: Outcome | None = None
     would_wait_for: str | None = None  # one of the causes of `held_ms`
     would_wait_ms: float | None = None  # None also for a wait whose length is unknown
+
+
+class Recorder(Protocol):
+    """Whoever is told of requests as they end."""
+
+    def add(self, record: Record) -> None: ...
+
+    def mismatch(self, model: str) -> None:
+        """vLLM's usage has contradicted an exact count."""

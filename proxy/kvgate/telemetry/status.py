@@ -109,6 +109,8 @@ class Status:
     upstreams: list[UpstreamView]
     tenants: list[TenantView]
     waiting: list[Waiter] = field(default_factory=list)
+    num_proxies: int = 1  # that it covers
+    role: str | None = None  # with a store: "decider", "follower" or "alone"
 
     @property
     def held(self) -> list[Waiter]:

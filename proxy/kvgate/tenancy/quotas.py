@@ -75,6 +75,10 @@ class Grant:
             self.releases.pop()(None)
 
 
+def is_forgiven(error: BaseException | None) -> bool:
+    return error is None or (isinstance(error, Refusal) and error.outcome.status() >= 500)
+
+
 @dataclass(slots=True)
 class EarlyCharge:
     """One request, charged for as long as it is read and counted inside this.
@@ -91,10 +95,9 @@ class EarlyCharge:
         pass
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        is_our_fault = isinstance(error, Refusal) and error.outcome.status() >= 500
         for line in self.lines:
             line.leave()
-            if error is None or is_our_fault:
+            if is_forgiven(error):
                 line.account.requests.add(-1, self.clock())
                 line.note_change()
             elif self.store:

@@ -64,6 +64,7 @@ class Replica:
         self.state = State.DOWN
         self.problem: str | None = None  # why it is not up
         self.lacks_key = False
+        self.num_workers_calls = 0  # as they last said
         self.is_drained = False  # by its settings
         self.facts: Facts | None = None  # the last known, also while it is away
         self.engines = [Engine(0, f"{name}/0")]
@@ -93,7 +94,7 @@ class Replica:
 
     @property
     def num_calls(self) -> int:
-        return sum(len(engine.calls) for engine in self.engines)
+        return self.num_workers_calls + sum(len(engine.calls) for engine in self.engines)
 
     def pin(self, engine: Engine) -> int | None:
         """The rank that sends a request to `engine`, if the server has a choice."""

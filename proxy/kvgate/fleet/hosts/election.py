@@ -79,6 +79,10 @@ class Election:
     def role(self) -> str:
         return "follower" if self._following else "decider" if self._holder == self.own else "alone"
 
+    @property
+    def has_company(self) -> bool:
+        return bool(self._following or self._guests)
+
     def work(self) -> list[Coroutine[Any, Any, None]]:
         """For a task each, since the store's client may drop a cancellation."""
         return [self._mail.send(), self._mail.receive(self._read), self._beat(), self._keep_lease()]
