@@ -121,5 +121,5 @@ async def test_workers_book_through_another_host_whose_page_shows_them(
     await until(lambda: [gate.metric("requests_total") for gate in gates] == [1, 5])
     histories = [gate.proxy.metrics.history.tenants for gate in gates]
     await until(
-        lambda: [e.counts("default", 300, monotonic()).get("served") for e in histories] == [6, 6]
+        lambda: [e.counts("default", 300, monotonic()).get("requests") for e in histories] == [6, 6]
     )
