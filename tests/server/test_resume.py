@@ -4,8 +4,10 @@ import asyncio
 import json
 
 import pytest
+from aiohttp import web
 
 from kvgate.admission import scheduler
+from kvgate.fleet import replicas
 from tests.support import behaviours as do
 from tests.support.gate import CHAT, Reply, chat_body, settings_for, words
 from tests.support.scripted_model import CALL, SCRIPT, ScriptedModel
@@ -176,13 +178,13 @@ async def test_a_parser_that_cannot_find_its_place_mislabels_nothing(start_model
 @pytest.mark.parametrize("how", ["killed", "hung", "engine dead"])
 async def test_an_answer_outlives_its_replica(start_model, start_gate, how, stream):
     model = ScriptedModel()
-    replicas = [await start_model(model), await start_model(model)]
-    gate = await start_gate(*replicas, timeouts={"stall_seconds": 0.2 if how == "hung" else 30})
+    vllms = [await start_model(model), await start_model(model)]
+    gate = await start_gate(*vllms, timeouts={"stall_seconds": 0.2 if how == "hung" else 30})
     uncut = seen(await gate.chat(stream=stream))
 
     async def fails(call):
-        [vllm] = [each for each in replicas if call in each.calls]
-        for each in replicas:
+        [vllm] = [each for each in vllms if call in each.calls]
+        for each in vllms:
             each.script.clear()
         vllm.hung, vllm.probe_behaviour = how == "hung", do.status(500)
         if how == "killed":
@@ -190,7 +192,7 @@ async def test_an_answer_outlives_its_replica(start_model, start_gate, how, stre
         last, then = (do.error_event(500), "end") if how == "engine dead" else (b"", "die")
         return await model.answer(cut_after=13, last=last, then=then)(call)
 
-    for each in replicas:
+    for each in vllms:
         each.script.append(fails)
     assert seen(await gate.chat(stream=stream)) == uncut
     assert sorted(gate.states)[1] == "up" != sorted(gate.states)[0]
@@ -223,20 +225,45 @@ async def test_an_answer_waits_a_while_for_its_only_replica(
     assert whole == uncut if returns else whole["error"]["code"] == "upstream_unavailable"
 
 
+async def test_an_answer_waits_for_the_probe_of_a_replica_that_returns(
+    start_model, start_gate, monkeypatch
+):
+    monkeypatch.setattr(replicas, "_PROBE_WAIT_SECONDS", 0.001)
+    model, may_answer = ScriptedModel(), asyncio.Event()
+    gate = await start_gate(vllm := await start_model(model))
+    await until(lambda: gate.metric("upstream_resumes"))
+    uncut = seen(await gate.chat(**USAGE))
+    vllm.script.append(model.answer(cut_after=13))
+    response = await gate.open(json=chat_body(**USAGE))
+    await vllm.kill()
+    await until(lambda: gate.metric("requests_paused"))
+
+    async def slowly(request):
+        await may_answer.wait()
+        return web.json_response({"prompt": ""})
+
+    vllm.other_routes["/detokenize"] = slowly
+    await vllm.start()
+    await gate.all_up()
+    vllm.other_routes.clear()
+    may_answer.set()
+    assert seen(await Reply.read(response)) == uncut
+
+
 async def test_an_answer_that_kills_two_replicas_is_given_no_third(start_model, start_gate):
     model = ScriptedModel()
-    replicas = [await start_model(model) for _ in range(3)]
-    gate = await start_gate(*replicas)
+    vllms = [await start_model(model) for _ in range(3)]
+    gate = await start_gate(*vllms)
 
     async def kills(call):
-        [vllm] = [each for each in replicas if call in each.calls]
+        [vllm] = [each for each in vllms if call in each.calls]
         asyncio.get_running_loop().call_later(0.05, asyncio.ensure_future, vllm.kill())
         return await model.answer(cut_after=5)(call)
 
-    for each in replicas:
+    for each in vllms:
         each.behaviour = kills
     assert "error" in seen(await gate.chat(stream=True))
-    assert sum(len(each.calls) for each in replicas) == 2
+    assert sum(len(each.calls) for each in vllms) == 2
 
 
 @pytest.mark.parametrize("stream", [True, False])

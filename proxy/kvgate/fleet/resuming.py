@@ -40,6 +40,10 @@ class Resuming:
     def is_able(self) -> bool:
         return self.problem is None
 
+    @property
+    def may_be_able(self) -> bool:
+        return self.problem in (None, UNPROBED)
+
     async def probe(self, seconds: float | None) -> None:
         """Raises `UpstreamError` if that has shown nothing."""
         ids = {"kv_transfer_params": {"prompt_token_ids": _PROBE_IDS}, "return_token_ids": True}

@@ -92,7 +92,7 @@ class Journey:
         exchange, job = self._exchange, self._job
         headers |= job.headers_for(pool.replica, exchange)
         if self._has_tokens and not pool.resuming.is_able and exchange.has_begun:
-            raise Diverged  # it has come back without its flag
+            raise Busy if pool.resuming.may_be_able else Diverged  # or it has lost its flag
         if not (self._has_tokens and pool.resuming.is_able):
             self._begin(pool, start)
             if job.supplies_limit and (default := await pool.replica.default_max_tokens()):
@@ -105,7 +105,7 @@ class Journey:
             exchange.record.lowered_max_tokens = job.lowered_max_tokens
             relay = Relay(exchange, self._replies, pool.replica, pool.engine)
             relay.may_lift_limit, relay.follower = job.may_lift_limit, follower
-            relay.on_open = partial(job.drop_body, exchange, keeps_options=follower is not None)
+            relay.on_open = self._opened
             relay.may_leave = self._may_leave
             reader = (
                 follower.reader if follower else StreamReader(job.demand, start.max_cached_tokens)
@@ -138,6 +138,12 @@ class Journey:
             if self._mobility is Mobility.CONTINUES:
                 self._follower = Follower(exchange, job, booking, start, pool)
                 booking.on_pause = partial(self._follower.wish_to_stop, Cause.ROOM)
+
+    def _opened(self) -> None:
+        follower, memory = self._follower, self._exchange.memory
+        self._job.drop_body(self._exchange, keeps_options=follower is not None)
+        if follower is not None and memory is not None:  # vLLM has sent the prompt's ids already
+            memory.resize(memory.num_bytes + follower.answer.num_bytes)
 
     def _may_leave(self) -> bool:
         """A stream that has shown nothing yet loses nothing, whatever it asks for."""
@@ -175,6 +181,8 @@ class Journey:
         return self._fleet.catalog.replicas_of(self._job.target)
 
     def _able(self) -> list[Replica]:
-        """Those that can continue an answer, or could when they were last up."""
+        """Those that could continue an answer when they were last up, or are being probed."""
         resuming = self._fleet.resuming
-        return [each for each in self._replicas() if each in resuming and resuming[each].is_able]
+        return [
+            each for each in self._replicas() if each in resuming and resuming[each].may_be_able
+        ]
