@@ -45,7 +45,10 @@ services:
   # It publishes no port, so that all traffic passes a proxy.
   vllm:
     image: vllm/vllm-openai:v0.36.0
-    command: ["${MODEL:-Qwen/Qwen2.5-7B-Instruct}", --enable-prompt-tokens-details]
+    command:
+      - "${MODEL:-Qwen/Qwen2.5-7B-Instruct}"
+      - --enable-prompt-token-ids  # so that answers can be paused and moved; vLLM 0.36 and later
+      - --enable-prompt-tokens-details  # so that cached tokens are reported
     ipc: host
     volumes: ["models:/root/.cache/huggingface"]
     deploy:

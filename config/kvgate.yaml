@@ -12,6 +12,7 @@ admin:  # metrics, probes and the status page
   #api_keys: [sk-example-admin]  # for the status page, which needs a key from another machine
 
 # The models, their windows and tokenizers, and the KV capacity are discovered from vLLM.
+# Start vLLM 0.36 or later with --enable-prompt-token-ids, so that answers can be paused and moved.
 upstreams:
   - url: http://127.0.0.1:8000
     #api_key: env:VLLM_API_KEY  # if vLLM was started with --api-key
@@ -27,10 +28,10 @@ upstreams:
 #allowed_media_paths: [/data]  # if vLLM was started with --allowed-local-media-path /data
 #timeouts: {keep_alive_seconds: 10}  # below the load balancer's idle time; 25 if not set
 #allowed_origins: [https://app.example]  # pages that may call it from a browser
-#extra_routes: [/v1/audio/transcriptions]  # passed on to vLLM, and not counted in tokens
+#extra_routes: [/v1/audio/transcriptions]  # passed on to vLLM without queueing
 #mode: shadow  # forward everything at once, and record what would have been decided
 #state_dir: ./state  # keeps usage and budgets, for one proxy
-#store: {url: "redis://127.0.0.1:6379"}  # for several proxies that share limits
+#store: {url: "redis://127.0.0.1:6379"}  # for several proxies that act as one
 
 tenant_defaults:
   max_output_tokens: 8192

@@ -30,7 +30,10 @@ spec:
       containers:
         - name: vllm
           image: vllm/vllm-openai:v0.36.0
-          args: [Qwen/Qwen2.5-7B-Instruct, --enable-prompt-tokens-details]
+          args:
+            - Qwen/Qwen2.5-7B-Instruct
+            - --enable-prompt-token-ids  # so that answers can be paused and moved; 0.36 and later
+            - --enable-prompt-tokens-details  # so that cached tokens are reported
           ports:
             - {name: http, containerPort: 8000}
           startupProbe:

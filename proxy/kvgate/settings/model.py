@@ -252,7 +252,7 @@ class Settings(Section):
 
     extra_routes: Annotated[tuple[RoutePattern, ...], OneOrMany] = ()
     """Other paths to pass on to vLLM, such as `/v1/audio/transcriptions`. `*` matches any text.
-    Each call needs a key and counts as one request, but not in tokens."""
+    Each call needs a key and counts as one request. A POST is charged the tokens in its reply."""
 
     state_dir: Located | None = None
     """A folder in which one proxy keeps usage, so that budgets outlive a restart. It is made if

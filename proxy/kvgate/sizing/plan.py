@@ -174,6 +174,7 @@ def _notes(model: Model, deployment: Deployment, memory: Memory, can_serve: bool
             note = f": {cap:,} sequences fit only if they average about "
             note += f"{min(memory.cache_tokens // cap, memory.max_model_len):,} tokens or fewer"
         yield f"--max-num-seqs is a ceiling, and the cache is the real limit{note}."
+        yield "On vLLM 0.36 or later, add --enable-prompt-token-ids, so that answers can be paused."
     yield (
         "This is arithmetic. The KV cache size that vLLM logs at start-up is the real figure, and "
         "`kvgate check` shows it."
