@@ -1,6 +1,6 @@
 """The harness with shadow requests and an observer, sampling the demand as it goes.
 
-`python -m tests.reporting.trials` prints the table of docs/monitoring.md.
+`python -m tests.reporting.trials` prints the table that docs/monitoring.md sums up.
 """
 
 from dataclasses import dataclass, field, replace
