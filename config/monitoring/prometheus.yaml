@@ -1,6 +1,6 @@
-# A Prometheus for kvgate on this machine. See docs/monitoring.md.
+# A Prometheus for kvgate on this machine. See docs/deploy.md.
 #
-#     prometheus --config.file config/monitoring/prometheus.yaml
+#     prometheus --config.file config/monitoring/prometheus.yaml --storage.tsdb.path ./prometheus-data
 global:
   scrape_interval: 10s
   evaluation_interval: 15s
