@@ -307,3 +307,16 @@ def test_stating_the_size_on_a_reload_keeps_what_is_running_in_the_ledger():
     assert gate.pool.reserved_tokens == 3200
     gate.core.set_pool("m", "a", PoolSpec(20_000, sizing=Sizing.STATED))
     assert (gate.pool.capacity_tokens, gate.pool.reserved_tokens) == (20_000, 1600)
+
+
+def test_nothing_starts_beside_a_disowned_request_until_the_gauge_can_show_it():
+    gate = Gate()
+    lost, waiter = gate.send(6000), gate.send(text("other", 6000))
+    gate.core.disown(lost, gate.now)
+    gate.core.finish(lost, gate.now)
+    for _ in range(2):
+        gate.wait(0.7)
+        gate.observe(Reading(kv_usage=0.6, num_running=1, num_waiting=0))
+    assert waiter not in gate.started
+    gate.observe(Reading(kv_usage=0.0, num_running=0, num_waiting=0))
+    assert waiter in gate.started

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 
 from kvgate.admission import refusals
 from kvgate.admission.engine.group import Engines
+from kvgate.admission.engine.interval import STALE_SECONDS
 from kvgate.admission.engine.state import EngineState
 from kvgate.admission.lanes import both_lanes
 from kvgate.admission.messages import (
@@ -135,7 +136,8 @@ class Admission:
     def disown(self, request: Request, now: float) -> None:
         """It may run on, as other traffic. Nothing starts beside it until the gauge shows that."""
         if engine := self._scheduler(request.model).running.get(request):
-            engine.rest(now, 3 * BUSY_SCRAPE_SECONDS)
+            # The first reading is still compared with a ledger that had it.
+            engine.rest(now, STALE_SECONDS, num_readings=2)
 
     def adopt(self, start: Start, now: float, policy: TenantPolicy, *, is_underway: bool) -> None:
         """Another core has started this request. If it `is_underway`, its prompt is computed."""

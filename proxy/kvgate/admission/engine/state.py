@@ -61,7 +61,7 @@ class EngineState:
         self._read_at = -math.inf
         self._cap = SequenceCap()
         self._advanced_at = -math.inf
-        self._rests_until = -math.inf
+        self._rests_until, self._num_awaited = -math.inf, 0
 
     @property
     def capacity(self) -> int:
@@ -188,8 +188,9 @@ class EngineState:
             self.cache.resize(spec)
         self.spec = spec
 
-    def rest(self, now: float, seconds: float = BUSY_REST_SECONDS) -> None:
-        self._rests_until = now + seconds
+    def rest(self, now: float, seconds: float = BUSY_REST_SECONDS, num_readings: int = 0) -> None:
+        """With `num_readings`, it ends as soon as so many have come."""
+        self._rests_until, self._num_awaited = now + seconds, num_readings
 
     def forget_cache(self) -> None:
         self.ledger.tree.evict(0)
@@ -200,6 +201,9 @@ class EngineState:
     def observe(self, reading: Reading, now: float) -> Interval:
         interval = Interval.between(self.reading, reading, now - self._read_at)
         self.reading, self._read_at = reading, now
+        self._num_awaited -= 1
+        if not self._num_awaited:
+            self._rests_until = now
         decode_steps = self.compute.observe(interval, now)
         self._advance(now)
         self.cache.observe(interval, now)
