@@ -6,13 +6,18 @@ from time import monotonic
 
 import pytest
 
+from kvgate.admission import Admission, Limit, Refuse, Request, Slice
 from kvgate.fleet.hosts import election, mail
+from kvgate.fleet.sharing import messages as say
+from kvgate.fleet.sharing.core import SharedCore
 from kvgate.fleet.sharing.veil import packed, veiled
+from kvgate.gateway.config import Config
+from kvgate.outcome import Outcome
 from kvgate.tenancy import store as store_module
 from tests.admission.gate import text
 from tests.server.test_resume import LONG, seen
 from tests.support import behaviours as do
-from tests.support.gate import words
+from tests.support.gate import settings_for, words
 from tests.support.scripted_model import SCRIPT, ScriptedModel
 from tests.support.waiting import until
 from tests.tenancy.redis_server import RedisServer
@@ -209,3 +214,32 @@ def test_veiled_prompts_share_just_the_blocks_that_the_real_ones_do():
     assert (len(one), one[:128], len(packed(one)[1])) == (280, other[:128], 20)
     assert one[128:192] != other[128:192]
     assert veiled(shared, "another")[:4] != one[:4]
+
+
+@pytest.mark.parametrize("step", ["written", "read", "taken"])
+async def test_a_message_that_fails_costs_only_its_session(start_fleet, small, caplog, step):
+    a, b = await start_fleet(small)
+    task = begin(b, "a")
+    await until(lambda: booked(a) == (1, 0))
+    election, session = b.proxy.election, b.proxy.election._following
+    news = mail.News(*{"written": ("\ud800", b""), "read": (1, b""), "taken": ("b", b"?")}[step])
+    election._say(session, news)
+    await until(lambda: election._following not in (session, None) and booked(a) == (1, 0))
+    assert f"be {step}" in caplog.text
+    caplog.clear()
+    small.release()
+    assert (await task).status == 200
+    await until(lambda: booked(a) == (0, 0))
+
+
+def test_a_request_may_be_refused_while_its_slice_is_out():
+    admission, sent = Admission(tenants=Config(settings_for({"url": "h"})).policies), []
+    core, request = SharedCore(admission, lambda: ""), Request("default", "m", [text("a", 9)], 1)
+    core.follow(sent.append, 0)
+    core.submit(request, 0)
+    core.receive(say.SendSlice(0, "pool", 4), 0)
+    core.receive(say.Refused(0, say.Wait(0, {}, Limit.NOTHING), Outcome.QUEUE_FULL, "", None), 1)
+    assert [type(each) for each in core.poll(1)] == [Slice, Refuse]
+    core.sliced(request, 2, None)
+    core.requeue(request, 2, busy=False)
+    assert [type(each) for each in sent] == [say.Book]

@@ -156,8 +156,12 @@ class Election:
         for letter in letters:
             if session := self._session_of(letter, now):
                 session.heard_at, session.num_read = now, session.num_read + 1
-                for message in letter.messages:
-                    self._take(session, message, now)
+                try:
+                    for message in letter.messages:
+                        self._take(session, message, now)
+                except Exception:  # a new session starts from what its follower has
+                    log.exception("A message from another proxy could not be taken.")
+                    self._end(session)
         self._bookings.poll(now)
 
     def _session_of(self, letter: Letter, now: float) -> _Session | None:

@@ -82,7 +82,11 @@ class Mail:
         letters, self._unsent, self._open = self._unsent, [], {}
         pipeline = self._redis.pipeline(transaction=False)
         for to, letter in letters:
-            data = msgspec.msgpack.encode(letter)
+            try:
+                data = msgspec.msgpack.encode(letter)
+            except (ValueError, OverflowError) as error:
+                log.error("A message to another proxy cannot be written: %s", error)
+                continue
             pipeline.rpush(self._inbox(to), self._signature(to, data) + data)
             pipeline.pexpire(self._inbox(to), _KEEP_MS)
         try:
@@ -108,10 +112,14 @@ class Mail:
 
     def _read(self, signed: bytes) -> Letter | None:
         signature, data = signed[:_SIGNATURE_BYTES], signed[_SIGNATURE_BYTES:]
-        if hmac.compare_digest(signature, self._signature(self._own, data)):
+        if not hmac.compare_digest(signature, self._signature(self._own, data)):
+            log.warning("A message in the store is not signed by a proxy of this deployment.")
+            return None
+        try:
             return _DECODER.decode(data)
-        log.warning("A message in the store is not signed by a proxy of this deployment.")
-        return None
+        except ValueError as error:
+            log.error("A message from another proxy cannot be read: %s", error)
+            return None
 
     def _signature(self, to: str, data: bytes) -> bytes:
         key = f"mail {VERSION} {to} {self._secret()}".encode()

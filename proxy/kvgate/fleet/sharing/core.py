@@ -83,12 +83,15 @@ class SharedCore:
             self._send(say.FirstOutput(self._entries[request].number))
 
     def sliced(self, request: Request, now: float, usage: Usage | None) -> None:
+        """A new decider takes it for waiting, and may have refused it while its slice was out."""
         if self._send is None:
             self._admission.sliced(request, now, usage)
-        else:
-            self._send(say.Sliced(self._entries[request].number, usage))
+        elif entry := self._entries.get(request):
+            self._send(say.Sliced(entry.number, usage))
 
     def requeue(self, request: Request, now: float, *, busy: bool) -> None:
+        if request not in self._entries:  # as in `sliced`
+            return
         entry = self._stopped(request)
         if self._decides(request):
             self._admission.requeue(request, now, busy=busy)
