@@ -9,6 +9,8 @@ from time import monotonic
 import aiohttp
 import pytest
 
+from kvgate.fleet.accounts import OwnAccounts
+from kvgate.server.workers import pool
 from tests.server.test_one_decider import booked, roles, store  # noqa: F401
 from tests.support import behaviours as do
 from tests.support.gate import settings_for, words
@@ -123,3 +125,24 @@ async def test_workers_book_through_another_host_whose_page_shows_them(
     await until(
         lambda: [e.counts("default", 300, monotonic()).get("requests") for e in histories] == [6, 6]
     )
+
+
+async def test_a_worker_that_hangs_is_replaced_and_a_failed_call_is_answered(
+    start_workers, vllm, tmp_path, monkeypatch, caplog
+):
+    (tmp_path / "uvloop.py").write_text("raise SystemExit('a file of the current folder')")
+    monkeypatch.chdir(tmp_path)
+    gate = await start_workers(vllm, tenants={"a": {"api_keys": ["a"], "max_concurrent": 1}})
+    with monkeypatch.context() as patch:
+        patch.setattr(OwnAccounts, "reserve", None)
+        assert (await gate.chat(key="a", headers=CLOSE)).outcome == "internal_error"
+    assert "A worker's call failed" in caplog.text
+    caplog.clear()
+
+    before = worker_ids()
+    for each in before:
+        os.kill(each, signal.SIGSTOP)
+    with monkeypatch.context() as patch:
+        patch.setattr(pool, "SILENCE_SECONDS", 0.01)
+        await until(lambda: not any(Path(f"/proc/{each}").exists() for each in before))
+    assert (await gate.chat(key="a", headers=CLOSE)).status == 200

@@ -1,7 +1,7 @@
 """The certificates for a vLLM that speaks TLS."""
 
 import ssl
-from typing import NoReturn, Self
+from typing import Any, NoReturn, Self
 
 from pydantic import PrivateAttr, ValidationInfo, model_validator
 
@@ -26,6 +26,10 @@ class Tls(Section):
     @property
     def context(self) -> ssl.SSLContext:
         return self._context
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For a worker, which reads the files itself, since a context cannot be pickled."""
+        return type(self).model_validate, (self.model_dump(),)
 
     @model_validator(mode="after")
     def _load(self, info: ValidationInfo) -> Self:

@@ -83,11 +83,13 @@ class Worker:
 
     async def _listen_to_parent(self) -> None:
         """Without one it frees the port at once, and finishes what it has by itself."""
-        await self._link.each(self.take)
-        self._accounts.lose_parent()
-        self._core.unfollow(now := monotonic())
-        self._bookings.poll(now)
-        self._stop(Stop(gives_notice=False, at_once=False))
+        try:
+            await self._link.each(self.take)
+        finally:  # also if it cannot take what it is sent, and is then replaced
+            self._stop(Stop(gives_notice=False, at_once=False))
+            self._accounts.lose_parent()
+            self._core.unfollow(now := monotonic())
+            self._bookings.poll(now)
 
     def _stop(self, stop: Stop) -> None:
         self._gives_notice = stop.gives_notice

@@ -1,6 +1,7 @@
 """A worker's quotas, budgets and usage, which are its parent's: both ends of those calls."""
 
 import asyncio
+import logging
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -14,11 +15,13 @@ from pydantic import SecretStr
 from kvgate.admission import Usage
 from kvgate.fleet.accounts import Ask, OwnAccounts
 from kvgate.gateway.path import shutting_down
-from kvgate.outcome import Refusal
+from kvgate.outcome import Outcome, Refusal
 from kvgate.server.workers.link import Call, Link, Release, Reply, Settle, Who
 from kvgate.settings import ApiKey, Holder, Tenant
 from kvgate.tenancy import Grant
 from kvgate.tenancy.quotas import is_forgiven
+
+log = logging.getLogger(__name__)
 
 _MAX_KEPT_HEADERS = 20_000  # callers
 
@@ -151,6 +154,9 @@ class WorkersAccounts:
             value = await self._run(call, tenant)
         except Refusal as error:
             refusal = vars(error)
+        except Exception:  # the worker's request would otherwise wait for ever
+            log.exception("A worker's call failed.")
+            refusal = vars(Refusal(Outcome.INTERNAL_ERROR, "kvgate failed. Its log has the cause."))
         self._calls.pop(call.number, None)
         self._link.send(Reply(call.number, value, refusal, self._accounts.headers(tenant)))
 

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import socket
 import sys
+from asyncio.subprocess import Process
 from collections import Counter
 from collections.abc import AsyncIterator
 from dataclasses import replace
@@ -38,6 +39,8 @@ log = logging.getLogger(__name__)
 _MIN_LIFE_SECONDS = 1.0  # so that one that cannot start is not started without pause
 _EXIT_SECONDS = 3.0
 _POLL_SECONDS = 0.05
+_NUM_LOOKS = 10
+SILENCE_SECONDS = 30.0  # after which a worker is taken to hang, and not just to be busy
 
 
 class _Worker:
@@ -139,7 +142,8 @@ class Workers:
     ) -> None:
         ours, theirs = socket.socketpair()
         files = [each.fileno() for each in (theirs, *sockets)]
-        command = sys.executable, "-m", "kvgate.server.workers", str(number), *map(str, files)
+        # Without -P, any file in the current folder could stand in for a module.
+        command = sys.executable, "-P", "-m", "kvgate.server.workers", *map(str, (number, *files))
         async with contextlib.AsyncExitStack() as stack:
             stack.callback(has_left.set)
             with theirs:
@@ -153,11 +157,11 @@ class Workers:
                     start_new_session=True,
                 )
             stack.push_async_callback(_end, process)
-            await self._serve(link, has_left)
+            await self._serve(link, has_left, process)
             if not (self._is_leaving or has_left.is_set()):
                 log.warning("Worker %d has died. Another takes its place.", number)
 
-    async def _serve(self, link: Link, has_left: asyncio.Event) -> None:
+    async def _serve(self, link: Link, has_left: asyncio.Event, process: Process) -> None:
         core = self._bookings.shared
         assert core is not None
         guest = Guest(core, self._bookings, self._fleet, link.send, is_worker=True)
@@ -166,9 +170,11 @@ class Workers:
         self._workers.add(worker)
         link.send(Configure(self._config.settings))
         self._tell_secret(worker)
+        watch = self._tasks.spawn(_end_when_silent(worker, process))
         try:
             await link.each(lambda messages: self._take(worker, messages))
         finally:
+            watch.cancel()
             self._workers.discard(worker)
             self._count_calls()
             worker.accounts.leave()
@@ -206,7 +212,18 @@ class Workers:
             replica.num_workers_calls = counts[replica.name]
 
 
-async def _end(process: asyncio.subprocess.Process) -> None:
+async def _end_when_silent(worker: _Worker, process: Process) -> None:
+    """One that hangs would keep its room, and its share of new connections, for ever."""
+    num_missed = 0
+    while num_missed < _NUM_LOOKS:  # in steps, so that a pause of our own is only one of them
+        before = worker.signed_at
+        await asyncio.sleep(SILENCE_SECONDS / _NUM_LOOKS)
+        num_missed = num_missed + 1 if worker.signed_at == before else 0
+    log.warning("A worker has been silent for %g s, and is killed.", SILENCE_SECONDS)
+    await _end(process)
+
+
+async def _end(process: Process) -> None:
     with contextlib.suppress(ProcessLookupError):
         process.kill()
     await process.wait()
