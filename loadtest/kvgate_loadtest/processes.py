@@ -65,16 +65,22 @@ class Child:
             tail = self.stderr.read_text(errors="replace")[-2000:]
             raise Failed(f"{self.name} exited with status {status}.\n{tail}")
 
+    def worker_ids(self) -> list[int]:
+        """Of the processes that it has started."""
+        lists = Path(f"/proc/{self.process.pid}/task").glob("*/children")
+        ids: list[int] = []
+        for each in lists:
+            with suppress(OSError):  # the thread has ended
+                ids += map(int, each.read_text().split())
+        return ids
+
     def cpu_seconds(self) -> float:
-        """User and system time of all its threads. /proc has it only in steps of 10 ms."""
-        clock = ctypes.c_int()
-        if ctypes.CDLL(None).clock_getcpuclockid(self.process.pid, ctypes.byref(clock)):
-            raise Failed(f"The CPU time of {self.name} cannot be read.")
-        return time.clock_gettime(clock.value)
+        return cpu_seconds(self.process.pid)
 
     def rss_bytes(self) -> int:
-        num_pages = Path(f"/proc/{self.process.pid}/statm").read_text().split()[1]
-        return int(num_pages) * os.sysconf("SC_PAGE_SIZE")
+        """With that of its workers."""
+        files = (Path(f"/proc/{each}/statm") for each in (self.process.pid, *self.worker_ids()))
+        return sum(int(each.read_text().split()[1]) for each in files) * os.sysconf("SC_PAGE_SIZE")
 
     def reset_peak(self) -> None:
         Path(f"/proc/{self.process.pid}/clear_refs").write_text("5")
@@ -147,6 +153,11 @@ class Kvgate:
         async with self._host.http.get(f"{self.admin_url}/status") as reply:
             return await reply.json()
 
+    async def role(self) -> str | None:
+        """None without a store."""
+        roles = (s.labels["role"] for s in await self.metrics() if s.name == "kvgate_role")
+        return next(roles, None)
+
     async def metrics(self) -> list[Sample]:
         self.child.check_alive()
         return await self._host.metrics(self.admin_url)
@@ -159,6 +170,14 @@ async def open_host() -> AsyncIterator[Host]:
     with ExitStack() as cleanups:
         async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http:
             yield Host(cleanups, http)
+
+
+def cpu_seconds(process_id: int) -> float:
+    """User and system time of all its threads. /proc has it only in steps of 10 ms."""
+    clock = ctypes.c_int()
+    if ctypes.CDLL(None).clock_getcpuclockid(process_id, ctypes.byref(clock)):
+        raise Failed(f"The CPU time of process {process_id} cannot be read.")
+    return time.clock_gettime(clock.value)
 
 
 def local_url(port: int) -> str:

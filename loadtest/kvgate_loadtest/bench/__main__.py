@@ -12,6 +12,7 @@ from pathlib import Path
 from kvgate_loadtest.bench.chats import Chats
 from kvgate_loadtest.bench.crowd import after_a_crowd
 from kvgate_loadtest.bench.measure import CONCURRENCY, Meter
+from kvgate_loadtest.bench.scale import scale
 from kvgate_loadtest.bench.table import Case, Rounds, markdown
 from kvgate_loadtest.bench.targets import start_targets
 from kvgate_loadtest.bench.upstream import MockVllm
@@ -72,13 +73,18 @@ async def bench(num_rounds: int, seed: int, router: Path | None) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m kvgate_loadtest.bench", description=__doc__)
+    studies = "`scale` measures workers and one decider instead (default: cpu)"
+    parser.add_argument("study", nargs="?", choices=("cpu", "scale"), default="cpu", help=studies)
     parser.add_argument("--router", type=Path, help="the vllm-router program, to measure it too")
     parser.add_argument("--rounds", type=int, default=5, help="after one to warm up (default: 5)")
     parser.add_argument("--seed", type=int, default=1, help="of the text (default: 1)")
     options = parser.parse_args()
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
-    print(run_command(bench(options.rounds, options.seed, options.router)))
+    if options.study == "scale":
+        print(run_command(scale(options.seed)))
+    else:
+        print(run_command(bench(options.rounds, options.seed, options.router)))
 
 
 if __name__ == "__main__":

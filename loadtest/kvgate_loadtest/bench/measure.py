@@ -31,15 +31,18 @@ class Meter:
         self._http = http
         self._target = target
 
+    async def complete(self, chat: Chat) -> None:
+        async with self._post(chat.body, chat.api_key) as reply:
+            self._check(reply, chat)
+            if not (await reply.read()).endswith(b'"length"}]}\n\ndata: [DONE]\n\n'):
+                raise Failed(f"{self._target.name} cut a stream.")
+
     async def cpu_seconds_per_request(self, chats: list[Chat]) -> float:
         unsent = iter(chats)
 
         async def work() -> None:
             for chat in unsent:
-                async with self._post(chat.body, chat.api_key) as reply:
-                    self._check(reply, chat)
-                    if not (await reply.read()).endswith(b'"length"}]}\n\ndata: [DONE]\n\n'):
-                        raise Failed(f"{self._target.name} cut a stream.")
+                await self.complete(chat)
 
         before = self._target.child.cpu_seconds()
         await asyncio.gather(*(work() for _ in range(CONCURRENCY)))
@@ -47,14 +50,14 @@ class Meter:
 
     async def cpu_seconds_per_chunk(self, chats: list[Chat]) -> float:
         """Taken while all the streams flow, so their starts and ends are no part of it."""
-        async with self._streaming(chats) as streams:
+        async with self.streaming(chats) as streams:
             before, streams.num_chunks = self._target.child.cpu_seconds(), 0
             await asyncio.sleep(_CHUNK_SECONDS)
             return (self._target.child.cpu_seconds() - before) / streams.num_chunks
 
     async def worst_lag_seconds(self, chats: list[Chat], oversized: bytes) -> float:
         """From the mock's write of a chunk to our reading it, while `oversized` is refused."""
-        async with self._streaming(chats) as streams:
+        async with self.streaming(chats) as streams:
             streams.worst_lag_seconds = 0.0
             async with self._post(oversized) as reply:
                 counted = int(reply.headers.get(_COUNT_HEADER, 0))
@@ -64,7 +67,7 @@ class Meter:
             return streams.worst_lag_seconds
 
     @asynccontextmanager
-    async def _streaming(self, chats: list[Chat]) -> AsyncIterator[Streams]:
+    async def streaming(self, chats: list[Chat]) -> AsyncIterator[Streams]:
         streams = Streams()
 
         async def follow(chat: Chat) -> None:

@@ -3,6 +3,7 @@
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from kvgate_loadtest.processes import HOST, Child, Failed, Host, Kvgate, local_url
 
@@ -60,10 +61,14 @@ async def start_targets(host: Host, upstream: str, router: Path | None) -> list[
 async def start_crowded(host: Host, upstream: str, keys: list[str]) -> Target:
     """A kvgate that also has a tenant for each of `keys`."""
     tenants = {"bench": _TENANT} | {key: _TENANT | {"api_keys": [key]} for key in keys}
-    settings = {"upstreams": [{"url": upstream}], "tenants": tenants}
-    proxy = Kvgate(host, "kvgate-crowded", settings, _OFFLINE)
-    await host.wait_until_serving(proxy.child, f"{proxy.url}/health")
-    return Target("kvgate with many tenants", proxy.url, proxy.child, proxy, uses_fastokens=True)
+    return await start_kvgate(host, "kvgate-crowded", upstream, tenants=tenants)
+
+
+async def start_kvgate(host: Host, name: str, upstream: str, **settings: Any) -> Target:
+    usual = {"upstreams": [{"url": upstream}], "tenants": {"bench": _TENANT}}
+    proxy = Kvgate(host, name, usual | settings, _OFFLINE)
+    await proxy.wait_until_ready()
+    return Target(name, proxy.url, proxy.child, proxy, uses_fastokens=True)
 
 
 def _relay(host: Host, upstream: str) -> Target:

@@ -2,11 +2,6 @@
 
 import asyncio
 import itertools
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
-from typing import Any
-
-import aiohttp
 
 from kvgate_loadtest.processes import Kvgate
 from kvgate_loadtest.soak.cluster import Cluster, key_of
@@ -28,19 +23,3 @@ async def complete(
             return 0
         reply.raise_for_status()
         return int((await reply.json())["usage"]["total_tokens"])
-
-
-@asynccontextmanager
-async def repeating(calls: Sequence[Callable[[], Awaitable[Any]]]) -> AsyncIterator[None]:
-    """Makes each call over and over, until its proxy is gone."""
-
-    async def repeat(call: Callable[[], Awaitable[Any]]) -> None:
-        with suppress(aiohttp.ClientConnectionError):
-            while True:
-                await call()
-
-    async with asyncio.TaskGroup() as group:
-        tasks = [group.create_task(repeat(call)) for call in calls]
-        yield
-        for task in tasks:
-            task.cancel()

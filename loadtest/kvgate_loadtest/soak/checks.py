@@ -9,11 +9,13 @@ from prometheus_client.samples import Sample
 
 from kvgate.outcome import Outcome
 from kvgate_loadtest.processes import total
-from kvgate_loadtest.soak.client import Seen
+from kvgate_loadtest.soak.client import CUT_OFF, NO_REPLY, Seen
 
 MAX_GROWTH = 1.10
 MIN_REQUESTS_FOR_MEMORY = 50_000  # before that, caches and pools are still filling
 _MIN_SERVED_SHARE = 0.1
+_KILL_SECONDS = 0.5  # for clients to notice one
+_LOG_SECONDS = 3.0  # for a line to get from a worker to the file, on a busy machine
 _PROXY_ZEROS = (
     "kvgate_requests_waiting",
     "kvgate_requests_running",
@@ -32,7 +34,9 @@ class Evidence:
     seen: list[Seen] = field(default_factory=list)
     logged: list[tuple[str, str]] = field(default_factory=list)  # request id, outcome
     metrics: list[Sample] = field(default_factory=list)  # once the traffic has ended
-    rss_bytes: list[int] = field(default_factory=list)  # at even steps through the requests
+    rss_bytes: list[int] = field(default_factory=list)  # at even steps, since a process last ended
+    killed_at: list[float] = field(default_factory=list)  # it, or one of its workers
+    num_earlier_lines: int = 0  # of its log, from before its last start
     messages: str = ""
     exit_status: int | None = None
 
@@ -40,15 +44,25 @@ class Evidence:
     def outcomes(self) -> Counter[str]:
         return Counter(outcome for _, outcome in self.logged)
 
+    def met_a_kill(self, seen: Seen, seconds_after: float = _LOG_SECONDS) -> bool:
+        began_at, ended_at = seen.began_at - _KILL_SECONDS, seen.ended_at + seconds_after
+        return any(began_at <= each <= ended_at for each in self.killed_at)
+
+    def was_cut_by_a_kill(self, seen: Seen) -> bool:
+        return seen.fault in (CUT_OFF, NO_REPLY) and self.met_a_kill(seen, _KILL_SECONDS)
+
     @property
     def early_and_late_rss(self) -> tuple[float, float]:
-        """Medians over the second fifth of the run and over the last."""
+        """Medians over the second fifth of its sizes and over the last."""
         fifth = max(len(self.rss_bytes) // 5, 1)
-        return median(self.rss_bytes[fifth : 2 * fifth]), median(self.rss_bytes[-fifth:])
+        early = self.rss_bytes[fifth : 2 * fifth] or self.rss_bytes
+        return median(early), median(self.rss_bytes[-fifth:])
 
 
 def problems(evidence: Evidence, *, judge_memory: bool) -> list[str]:
-    faults = Counter(seen.fault for seen in evidence.seen if seen.fault)
+    faults = Counter(
+        s.fault for s in evidence.seen if s.fault and not evidence.was_cut_by_a_kill(s)
+    )
     found = [f"{count} clients saw {fault}" for fault, count in faults.items()]
     found += [*_one_outcome_each(evidence), *not_at_rest(evidence.metrics), *_health(evidence)]
     early, late = evidence.early_and_late_rss
@@ -66,14 +80,15 @@ def not_at_rest(metrics: list[Sample]) -> list[str]:
 
 def _one_outcome_each(evidence: Evidence) -> Iterator[str]:
     logged = dict(evidence.logged)
-    if not len(logged) == len(evidence.logged) == len(evidence.seen):
+    owed = [s for s in evidence.seen if s.request_id in logged or not evidence.met_a_kill(s)]
+    if not len(owed) <= len(logged) == len(evidence.logged) <= len(evidence.seen):
         yield (
             f"{len(evidence.seen)} requests were sent, and the log has "
             f"{len(evidence.logged)} lines for {len(logged)} ids"
         )
     disagreements = Counter(
         (seen.outcome, logged.get(seen.request_id))
-        for seen in evidence.seen
+        for seen in owed
         if seen.request_id
         and (seen.request_id not in logged or seen.outcome not in (None, logged[seen.request_id]))
     )
@@ -83,8 +98,8 @@ def _one_outcome_each(evidence: Evidence) -> Iterator[str]:
     for sample in evidence.metrics:
         if sample.name == "kvgate_requests_total":
             counted[sample.labels["outcome"]] += round(sample.value)
-    if counted != evidence.outcomes:
-        yield f"kvgate_requests_total has {dict(counted)}, and the log {dict(evidence.outcomes)}"
+    if counted != (since := Counter(o for _, o in evidence.logged[evidence.num_earlier_lines :])):
+        yield f"kvgate_requests_total has {dict(counted)}, and the log {dict(since)}"
 
 
 def _health(evidence: Evidence) -> Iterator[str]:

@@ -9,7 +9,8 @@ import socket
 import struct
 from collections import defaultdict
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from time import monotonic
 
 import orjson
 
@@ -18,6 +19,7 @@ from kvgate_loadtest.sim.tokenizer import answer_text
 from kvgate_loadtest.soak.traffic import Call, Leave
 
 PATIENCE_SECONDS = 60.0
+CUT_OFF, NO_REPLY = "a reply was cut off", "no reply"
 _DONE = b"data: [DONE]\n\n"
 _CONTINUE = b"HTTP/1.1 100 "
 
@@ -29,6 +31,8 @@ class Seen:
     request_id: str | None = None  # None if it left before the reply's headers
     outcome: str | None = None  # None if it left before it could tell
     fault: str | None = None  # something that no client should ever see
+    began_at: float = field(default_factory=monotonic)
+    ended_at: float = field(default_factory=monotonic)
 
 
 class Client:
@@ -44,6 +48,8 @@ class Client:
     async def send(self, call: Call) -> Seen | None:
         """None if too little was sent to be a request."""
         seen, reusable = Seen(), False
+        if self._connected and (self._reader.at_eof() or self._writer.is_closing()):
+            self.close()  # the proxy has, while it was idle
         try:
             async with asyncio.timeout(PATIENCE_SECONDS):
                 if not self._connected:
@@ -56,8 +62,9 @@ class Client:
         except TimeoutError:
             seen.fault = f"no end within {PATIENCE_SECONDS:g} s"
         except (OSError, asyncio.IncompleteReadError):
-            seen.fault = "a reply was cut off" if seen.request_id else "no reply"
+            seen.fault = CUT_OFF if seen.request_id else NO_REPLY
         finally:
+            seen.ended_at = monotonic()
             if not reusable:
                 self.close(resets=call.resets)
         return seen

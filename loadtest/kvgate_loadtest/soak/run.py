@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-import subprocess
+import math
 import sys
 import time
 from collections import Counter
@@ -17,9 +17,9 @@ from kvgate.outcome import Outcome
 from kvgate_loadtest.processes import Failed, Kvgate, open_host, total, until
 from kvgate_loadtest.soak import checks
 from kvgate_loadtest.soak.checks import Evidence
-from kvgate_loadtest.soak.client import Client
+from kvgate_loadtest.soak.client import Client, Seen
 from kvgate_loadtest.soak.cluster import Cluster
-from kvgate_loadtest.soak.faults import STALL_SECONDS, Faults
+from kvgate_loadtest.soak.faults import STALL_SECONDS, Faults, exit_status
 from kvgate_loadtest.soak.traffic import TENANTS, Call, Leave, calls
 
 MIN_REQUESTS = 500
@@ -28,6 +28,7 @@ _REQUESTS_PER_FAULT = 1_500
 _MAX_FAULTS = 70  # each takes seconds, which would be most of a long run
 _BACK_OFF_SECONDS = 0.1
 _REST_SECONDS = 30.0
+_METER_SECONDS = 10.0  # for which the store believes a silent proxy's hold on a budget
 
 
 @dataclass
@@ -39,7 +40,7 @@ class Report:
     seconds: float = 0.0
 
 
-async def soak(num_requests: int, seed: int) -> Report:
+async def soak(num_requests: int, seed: int, max_seconds: float = math.inf) -> Report:
     began = time.monotonic()
     async with open_host() as host:
         # Caches and a queue so small that the clients overload them.
@@ -49,19 +50,20 @@ async def soak(num_requests: int, seed: int) -> Report:
             num_replicas=2,
             speed=10,
             num_blocks=513,
+            workers=(1, 2, 1),
+            with_wires=True,
             limits={"max_body_bytes": 2 << 20, "max_memory_bytes": 16 << 20},
             queue={"max_requests": 32},
             timeouts={"stall_seconds": STALL_SECONDS},
         )
         await cluster.wait_until_whole()
         report = Report([Evidence() for _ in cluster.proxies])
-        await _Run(cluster, report, num_requests, seed).play()
+        await _Run(cluster, report, num_requests, seed).play(max_seconds)
         report.problems += await _come_to_rest(cluster)
+        await asyncio.gather(*map(_collect, cluster.proxies, report.proxies))
+        judge_memory = report.departures.total() >= checks.MIN_REQUESTS_FOR_MEMORY
         for proxy, evidence in zip(cluster.proxies, report.proxies, strict=True):
-            await _collect(proxy, evidence)
-            found = checks.problems(
-                evidence, judge_memory=num_requests >= checks.MIN_REQUESTS_FOR_MEMORY
-            )
+            found = checks.problems(evidence, judge_memory=judge_memory)
             report.problems += [f"{proxy.child.name}: {problem}" for problem in found]
     report.seconds = time.monotonic() - began
     return report
@@ -71,26 +73,34 @@ class _Run:
     """The requests come in equal parts, with one fault for each part."""
 
     def __init__(self, cluster: Cluster, report: Report, num_requests: int, seed: int) -> None:
-        self._cluster = cluster
+        self._evidence = dict(zip(cluster.proxies, report.proxies, strict=True))
         self._report = report
         self._num_requests = num_requests
         self._calls = calls(seed)
-        self._faults = Faults(cluster, seed)
+        self._faults = Faults(cluster, self._evidence, seed)
         self._queue: asyncio.Queue[Call] = asyncio.Queue(1)
 
-    async def play(self) -> None:
-        proxies = list(zip(self._cluster.proxies, self._report.proxies, strict=True))
+    async def play(self, max_seconds: float) -> None:
+        proxies, began = list(self._evidence.items()), time.monotonic()
+
+        def progress() -> float:
+            share_sent = self._report.departures.total() / self._num_requests
+            return max(share_sent, (time.monotonic() - began) / max_seconds)
+
+        kinds = self._faults.in_turn(progress)
         async with asyncio.TaskGroup() as group:
             clients = [
                 group.create_task(self._work(*proxies[index % len(proxies)]))
                 for index in range(_NUM_CLIENTS)
             ]
-            for (start, stop), kind in zip(self._parts(), self._faults.in_turn(), strict=False):
+            for (start, stop), kind in zip(self._parts(), kinds, strict=False):
                 await self._play_part(group, stop - start, kind)
                 for proxy, evidence in proxies:
                     evidence.rss_bytes.append(proxy.child.rss_bytes())
                 sizes = ", ".join(f"{e.rss_bytes[-1] / 2**20:.1f}" for _, e in proxies)
                 print(f"{stop:,} sent; {kind}; memory {sizes} MiB", file=sys.stderr)
+                if progress() >= 1:
+                    break
             await self._queue.join()
             for client in clients:
                 client.cancel()
@@ -113,12 +123,17 @@ class _Run:
             while True:
                 call = await self._queue.get()
                 self._report.departures[call.leave] += 1
-                while (seen := await client.send(call)) is None:
+                while (seen := await self._send(proxy, client, call)) is None:
                     call = replace(call, leave=Leave.NEVER)  # that was no request yet
                 evidence.seen.append(seen)
                 self._queue.task_done()
                 if seen.outcome not in (None, Outcome.OK):
                     await asyncio.sleep(_BACK_OFF_SECONDS)
+
+    async def _send(self, proxy: Kvgate, client: Client, call: Call) -> Seen | None:
+        while proxy in self._faults.out_of_service:  # noqa: ASYNC110
+            await asyncio.sleep(_BACK_OFF_SECONDS)
+        return await client.send(call)
 
 
 async def _come_to_rest(cluster: Cluster) -> list[str]:
@@ -143,10 +158,12 @@ async def _held_elsewhere(cluster: Cluster) -> AsyncIterator[str]:
             if count := total(metrics, name):
                 yield f"{replica.child.name}: {name} ended at {count:g}"
     async with Redis.from_url(cluster.store_url, decode_responses=True) as store:
-        async for key in store.scan_iter():
+        async for key in store.scan_iter(_type="hash"):
             async for proxy, text in store.hscan_iter(key, match="proxy:*"):
                 lease = orjson.loads(text)
-                if any(lease.get(name) for name in ("sequences", "waiting", "demand", "held")):
+                # A killed proxy's may still lie there, though it counts no more.
+                is_live = (lease.get("expires") or lease["at"] + _METER_SECONDS) > time.time()
+                if is_live and any(lease.get(name) for name in ("sequences", "waiting", "held")):
                     yield f"store: {key} {proxy} ended at {text}"
 
 
@@ -154,8 +171,7 @@ async def _collect(proxy: Kvgate, evidence: Evidence) -> None:
     evidence.metrics = await proxy.metrics()
     child = proxy.child
     child.process.terminate()
-    with suppress(subprocess.TimeoutExpired):
-        evidence.exit_status = await asyncio.to_thread(child.process.wait, _REST_SECONDS)
+    evidence.exit_status = await exit_status(child)
     records = map(orjson.loads, child.stdout.read_bytes().splitlines())
     evidence.logged = [(record["request_id"], record["outcome"]) for record in records]
     evidence.messages = child.stderr.read_text(errors="replace")

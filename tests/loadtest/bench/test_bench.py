@@ -1,4 +1,5 @@
 from kvgate_loadtest.bench.chats import Prose
+from kvgate_loadtest.bench.scale import Cost
 from kvgate_loadtest.bench.table import Case, markdown
 
 
@@ -10,6 +11,11 @@ def test_ratios_are_taken_within_each_round_and_lag_is_the_worst():
 
     assert rows[2] == f"| {Case.SHORT} | 2,000 µs | 8,000 µs (3.00x) |"
     assert rows[-1] == f"| {Case.LAG} | 4 ms | 12 ms |"
+
+
+def test_a_projection_stops_at_whichever_is_full_first():
+    assert Cost(1000, 9, [1, 3], 0.5).cells == ["111", "4,000.0 µs", "500.0 µs", "500"]
+    assert Cost(1000, 9, [1, 3], 4).most_per_second == 250
 
 
 def test_prose_follows_its_seed_and_keeps_bringing_new_words():

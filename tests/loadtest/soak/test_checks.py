@@ -54,6 +54,16 @@ def test_a_fault_is_named(change, words):
     assert words in "\n".join(problems(replace(GOOD, **change), judge_memory=True))
 
 
+def test_a_kill_excuses_only_what_it_can_have_cut_or_left_unlogged():
+    def found(fault, began_at):
+        seen = [*GOOD.seen, Seen("c", None, fault, began_at, began_at + 2)]
+        return problems(replace(GOOD, seen=seen, killed_at=[-10.0]), judge_memory=False)
+
+    assert found("no reply", -11) == []
+    assert found("no end within 60 s", -11) == ["1 clients saw no end within 60 s"]
+    assert len(found("no reply", -9)) == len(found("no reply", -16)) == 3
+
+
 def test_a_missing_gauge_does_not_pass_for_zero():
     with pytest.raises(Failed, match="kvgate_kv_reserved_tokens is missing"):
         problems(replace(GOOD, metrics=metrics()[:-1]), judge_memory=False)

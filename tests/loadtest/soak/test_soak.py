@@ -14,6 +14,6 @@ async def test_nothing_is_lost_while_everything_fails():
     report = await soak(1_000, seed=1)
 
     assert report.problems == []
-    assert sum(evidence.outcomes.total() for evidence in report.proxies) == 1_000
-    assert len(report.faults) == 7
+    assert sum(len(evidence.seen) for evidence in report.proxies) == 1_000
+    assert len(report.faults) == 12
     assert set(report.departures) == set(Leave)
