@@ -61,7 +61,10 @@ class Cache:
         """Call after each change. Evicts what vLLM would have, and gives the room that is taken."""
         self.note_extremes()
         taken = self.ledger.room + self.error_room(now) + self.correction.foreign_room(now)
-        self.ledger.tree.evict(int((self.capacity - taken) / self.ledger.footprint.per_token))
+        # Missed hits show that less is kept than it seems. Unless the mirror forgets some
+        # conversations for that, they keep their seats and go on pushing each other out.
+        idle_room = self.capacity * (1 - self.margin.share) - taken
+        self.ledger.tree.evict(int(idle_room / self.ledger.footprint.per_token))
         return taken
 
     def note_extremes(self) -> None:

@@ -10,7 +10,7 @@ import math
 
 from kvgate.admission.engine.interval import Interval
 
-MAX_SHARE = 0.2  # more would cost more throughput than the repeated work does
+MAX_SHARE = 0.35  # more would cost more throughput than the repeated work does
 SHARE_PER_PREEMPTION = 0.002
 SHARE_PER_MISS = 2.0  # times the share of the cache that had to be computed again
 MEMORY_REFILLS = 20.0  # so that a conversation has several turns before the margin is tested again
