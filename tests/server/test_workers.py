@@ -57,6 +57,8 @@ async def test_quotas_budgets_members_and_reloads_are_as_with_one(start_workers,
     assert limits.json["member"]["limits"]["tokens_per_day"]["remaining"] == 55
     assert limits.json["key"]["name"] == "laptop"
 
+    assert (tmp_path / "usage.sqlite3").stat().st_mode & 0o007 == 0
+
     tenants["new"] = {"api_keys": ["new"]}
     gate.proxy.reconfigure(settings_for(vllm, workers=2, tenants=tenants, state_dir=tmp_path))
     async with asyncio.timeout(20):

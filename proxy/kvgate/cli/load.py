@@ -35,7 +35,7 @@ def load(
         str,
         Argument(
             help="light, overload, shifting, neighbour, reasoning, documents, agents, platform, "
-            "closed, ramped, gather, colleagues, long_prompts, summaries; "
+            "closed, ramped, gather, colleagues, long_prompts, summaries, surge, latecomers; "
             "sweep; trace FILE; questions FILE; repeat RECORD; compare RECORD..."
         ),
     ],

@@ -3,10 +3,11 @@
 import asyncio
 import errno
 import sqlite3
+import stat
 import tempfile
 from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from datetime import UTC, date, datetime
 from pathlib import Path
 
@@ -125,6 +126,8 @@ class InSqlite:
             with closing(sqlite3.connect(self._path)) as database, database:
                 database.execute("BEGIN IMMEDIATE")
                 for version in range(self._version(database), FORMAT_VERSION):
+                    with suppress(PermissionError):  # from here on it holds a secret
+                        self._path.chmod(self._path.stat().st_mode & ~stat.S_IRWXO)
                     for statement in _MIGRATIONS[version]:
                         database.execute(statement)
                     database.execute(f"PRAGMA user_version = {version + 1}")

@@ -27,7 +27,7 @@ _LASTING_CAUSES = {
     "read only (replica|slave)": "it is a read-only replica. Name the primary in store.url",
     "non local key": _SHARDS,
     "DB index|SELECT is not allowed": "it has no such database. Leave the number out of store.url",
-    "unknown (redis |valkey )?command": "it lacks a command. Use Redis 6 or newer, or Valkey",
+    "unknown (redis |valkey )?command": "it lacks a command. Use Redis 6.2 or newer, or Valkey",
     "Protocol Error": "what answers there is not Redis or Valkey. Check the port in store.url",
 }
 
