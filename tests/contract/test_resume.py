@@ -1,6 +1,7 @@
 """An answer that is cut off inside vLLM's stream reaches its client as if it had not been."""
 
 import json
+import os
 import subprocess
 import uuid
 from dataclasses import replace
@@ -34,7 +35,9 @@ def resumes(cut_gate):
         [upstream] = json.loads(cut_gate.admin.call("/status")[1])["upstreams"]
         return "probe" not in (found := upstream["resume_problem"] or "none") and found
 
-    return eventually(problem) == "none"
+    found = eventually(problem)
+    assert found == "none" or os.environ.get("KVGATE_TEST_HAS_IDS_FLAG") != "1"
+    return found == "none"
 
 
 def request(api, *, stream, has_calls):
@@ -118,7 +121,7 @@ def test_where_ids_are_ignored_no_answer_starts_again(vllm, cutter, cut_gate, re
     checked = subprocess.run([*command, "--seconds", "0.5"], env=environment, capture_output=True)
     assert (b"cannot be paused" in checked.stdout) != resumes
     if not resumes:
-        assert (b"--enable-prompt-token-ids" in checked.stdout) != vllm.is_rust
+        assert b"--enable-prompt-token-ids" in checked.stdout
         cutter.bodies.clear()
         cutter.cuts.append(8)
         _, text = cut_gate.call(Api.CHAT, request(Api.CHAT, stream=True, has_calls=False))

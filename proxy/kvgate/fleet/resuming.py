@@ -19,7 +19,7 @@ from kvgate.upstream import UpstreamError, VllmClient
 log = logging.getLogger(__name__)
 
 FLAG = "--enable-prompt-token-ids"
-LACKS_FLAG = f"it ignores a chat's token ids. Start vLLM 0.36 or later with {FLAG}"
+LACKS_FLAG = f"it ignores a chat's token ids. That takes vLLM's Python front end, with {FLAG}"
 NO_CHAT = "it does not answer chats"
 UNPROBED = "it has not answered the probe yet"
 _PROBE_IDS = [100, 101, 102]  # within any vocabulary
