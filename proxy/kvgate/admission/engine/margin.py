@@ -20,10 +20,12 @@ class Margin:
     def __init__(self) -> None:
         self.share = 0.0
         self._owed_tokens = 0.0
+        self._recent_tokens = 0.0  # of those, the ones that were pending since the last scrape
 
     def expect(self, num_cached_tokens: int) -> None:
         """A turn with this hit has been sent."""
         self._owed_tokens += num_cached_tokens
+        self._recent_tokens += num_cached_tokens
 
     def observe(
         self, interval: Interval, pending_tokens: int, size_tokens: float, refill_seconds: float
@@ -31,7 +33,9 @@ class Margin:
         """`pending_tokens` are expected hits that vLLM may not have looked up yet."""
         hits = interval.hit_tokens
         owed = 0.0 if hits is None else max(0.0, self._owed_tokens - hits)
-        self._owed_tokens = min(owed, pending_tokens)
+        # A first token may overtake a scrape that was made before its hit was counted.
+        self._owed_tokens = min(owed, self._recent_tokens)
+        self._recent_tokens = pending_tokens
         added = SHARE_PER_MISS * (owed - self._owed_tokens) / size_tokens
         added += SHARE_PER_PREEMPTION * (interval.preemptions or 0)
         kept = math.exp(-interval.seconds / refill_seconds / MEMORY_REFILLS)
