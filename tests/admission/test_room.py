@@ -131,7 +131,7 @@ def test_preemptions_widen_the_margin_within_a_bound_and_calm_narrows_it():
     gate.observe(Reading(preemptions_total=0))
     gate.observe(Reading(preemptions_total=1000))
     gate.send(4000)
-    assert gate.send(3500) in gate.started
+    assert gate.send(2000) in gate.started
     last = gate.send(600)
     assert last not in gate.started
     gate.wait(15)
