@@ -24,6 +24,8 @@ async def test_the_printed_link_opens_it_and_leaves_no_token_about(
     assert await tab.evaluate("location.href") == f"{gate.admin_url}/"
     await gate.chat()
     await tab.call("Page.reload")
+    # The old page shows the same figures until the new one replaces it.
+    await tab.shows("body", "reload", "performance.getEntriesByType('navigation')[0].type")
     await tab.shows("#figures div", "Served\n1\n")
     await tab.click("nav a[href=status]")
     await tab.shows("body", '"uptime_seconds"')
