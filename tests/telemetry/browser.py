@@ -120,7 +120,12 @@ class Tab:
             async with asyncio.timeout(_PATIENCE_SECONDS):
                 while not any(text in shown for shown in seen):
                     await asyncio.sleep(0.05)
-                    seen = await self.each(selector, expression)
+                    try:
+                        seen = await self.each(selector, expression)
+                    except AssertionError as error:
+                        # Chromium refuses a question that reaches it between two pages.
+                        if "target navigated" not in str(error):
+                            raise
                 return
         raise AssertionError(f"{selector} shows {seen}, not {text!r}. Faults: {self.faults}")
 
