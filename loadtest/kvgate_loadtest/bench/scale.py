@@ -1,11 +1,12 @@
 """What workers and one decider add, and what runs out first.
 
-The clients and the mock share one core, and a small machine has none to spare for each worker. So
-beside each measured rate is the one that the CPU times allow, given a core for every process.
+The clients and the mock have one core, and the proxy has the others. A small machine has too few,
+so beside each measured rate is the one that the CPU times allow, given a core for each process.
 """
 
 import asyncio
 import gc
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -74,6 +75,7 @@ def _num_sockets(process_id: int) -> int:
 class _Study:
     def __init__(self, host: Host, mock: MockVllm, url: str, chats: dict[str, list[Chat]]) -> None:
         self._host, self._mock, self._upstream, self._chats = host, mock, url, chats
+        self._own_core, *self._other_cores = sorted(os.sched_getaffinity(0))
 
     async def workers(self) -> list[str]:
         columns = ["CPU in workers", "In the parent", "A second, given the cores"]
@@ -84,10 +86,12 @@ class _Study:
             own, meter = target.child.process.pid, Meter(self._host.http, target)
             relays, parent = (target.child.worker_ids(), own) if count > 1 else ([own], None)
             requests.append([str(count), *(await self._requests(target, relays, parent)).cells])
-            self._mock.step_seconds = _CALM_STEP_SECONDS
-            async with meter.streaming(self._chats["streams"]) as streams:
-                self._mock.step_seconds = STEP_SECONDS
-                await asyncio.sleep(2 * _CALM_STEP_SECONDS)
+            # A chunk is cheaper when more of them share a wake-up. So each worker has as many
+            # streams as the single process, and they are slower, for the mock to keep up.
+            self._mock.step_seconds = count * _CALM_STEP_SECONDS
+            async with meter.streaming(self._chats["streams"][: count * _NUM_STREAMS]) as streams:
+                self._mock.step_seconds = count * STEP_SECONDS
+                await asyncio.sleep(2 * count * _CALM_STEP_SECONDS)
                 sockets = [*map(_num_sockets, relays)]
                 with _costing(relays, parent) as cost:
                     streams.num_chunks = 0
@@ -135,7 +139,9 @@ class _Study:
 
     async def _start(self, name: str, **settings: Any) -> Target:
         print(name, file=sys.stderr)
+        os.sched_setaffinity(0, self._other_cores or {self._own_core})  # for the proxy to inherit
         target = await start_kvgate(self._host, name, self._upstream, **settings)
+        os.sched_setaffinity(0, {self._own_core})
         await Meter(self._host.http, target).cpu_seconds_per_request(self._chats["warming"])
         return target
 
@@ -164,7 +170,8 @@ async def scale(seed: int) -> str:
     counts = {"warming": _NUM_WARMING, "requests": _NUM_REQUESTS, "singles": _NUM_SINGLES}
     chats = {name: [source.unseen(_PROMPT_TOKENS) for _ in range(n)] for name, n in counts.items()}
     chats["streams"] = [
-        source.unseen(20, num_output_tokens=_ENDLESS_TOKENS) for _ in range(_NUM_STREAMS)
+        source.unseen(20, num_output_tokens=_ENDLESS_TOKENS)
+        for _ in range(max(_WORKERS) * _NUM_STREAMS)
     ]
     gc.freeze()
     raise_open_file_limit()

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from kvgate_loadtest.harness.ablation import ablation
+from kvgate_loadtest.harness.decider import decider
 from kvgate_loadtest.harness.defaults import clients, layouts
 from kvgate_loadtest.harness.measure import yardstick
 from kvgate_loadtest.harness.pace import agreement, pace
@@ -28,6 +29,7 @@ _ALL = (
     shares,
     members,
     scaling,
+    decider,
 )
 STUDIES = {study.__name__: study for study in _ALL}
 

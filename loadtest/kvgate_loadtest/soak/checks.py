@@ -15,7 +15,9 @@ MAX_GROWTH = 1.10
 MIN_REQUESTS_FOR_MEMORY = 50_000  # before that, caches and pools are still filling
 _MIN_SERVED_SHARE = 0.1
 _KILL_SECONDS = 0.5  # for clients to notice one
-_LOG_SECONDS = 3.0  # for a line to get from a worker to the file, on a busy machine
+_LOG_SECONDS = 2.0  # for a line to get from a worker to the file, on a busy machine
+# A shadow request is answered at once, but its line waits until it has had its turn to be counted.
+_SHADOW_LOG_SECONDS = 15.0
 _PROXY_ZEROS = (
     "kvgate_requests_waiting",
     "kvgate_requests_running",
@@ -44,12 +46,15 @@ class Evidence:
     def outcomes(self) -> Counter[str]:
         return Counter(outcome for _, outcome in self.logged)
 
-    def met_a_kill(self, seen: Seen, seconds_after: float = _LOG_SECONDS) -> bool:
-        began_at, ended_at = seen.began_at - _KILL_SECONDS, seen.ended_at + seconds_after
-        return any(began_at <= each <= ended_at for each in self.killed_at)
+    def may_have_lost_its_line(self, seen: Seen) -> bool:
+        return self._met_a_kill(seen, _SHADOW_LOG_SECONDS if seen.is_shadow else _LOG_SECONDS)
 
     def was_cut_by_a_kill(self, seen: Seen) -> bool:
-        return seen.fault in (CUT_OFF, NO_REPLY) and self.met_a_kill(seen, _KILL_SECONDS)
+        return seen.fault in (CUT_OFF, NO_REPLY) and self._met_a_kill(seen, _KILL_SECONDS)
+
+    def _met_a_kill(self, seen: Seen, seconds_after: float) -> bool:
+        began_at, ended_at = seen.began_at - _KILL_SECONDS, seen.ended_at + seconds_after
+        return any(began_at <= each <= ended_at for each in self.killed_at)
 
     @property
     def early_and_late_rss(self) -> tuple[float, float]:
@@ -80,7 +85,9 @@ def not_at_rest(metrics: list[Sample]) -> list[str]:
 
 def _one_outcome_each(evidence: Evidence) -> Iterator[str]:
     logged = dict(evidence.logged)
-    owed = [s for s in evidence.seen if s.request_id in logged or not evidence.met_a_kill(s)]
+    owed = [
+        s for s in evidence.seen if s.request_id in logged or not evidence.may_have_lost_its_line(s)
+    ]
     if not len(owed) <= len(logged) == len(evidence.logged) <= len(evidence.seen):
         yield (
             f"{len(evidence.seen)} requests were sent, and the log has "

@@ -16,7 +16,8 @@ import orjson
 
 from kvgate_loadtest.processes import HOST
 from kvgate_loadtest.sim.tokenizer import answer_text
-from kvgate_loadtest.soak.traffic import Call, Leave
+from kvgate_loadtest.soak.cluster import key_of
+from kvgate_loadtest.soak.traffic import SHADOW, Call, Leave
 
 PATIENCE_SECONDS = 60.0
 CUT_OFF, NO_REPLY = "a reply was cut off", "no reply"
@@ -33,6 +34,7 @@ class Seen:
     fault: str | None = None  # something that no client should ever see
     began_at: float = field(default_factory=monotonic)
     ended_at: float = field(default_factory=monotonic)
+    is_shadow: bool = False
 
 
 class Client:
@@ -47,7 +49,7 @@ class Client:
 
     async def send(self, call: Call) -> Seen | None:
         """None if too little was sent to be a request."""
-        seen, reusable = Seen(), False
+        seen, reusable = Seen(is_shadow=call.key == key_of(SHADOW)), False
         if self._connected and (self._reader.at_eof() or self._writer.is_closing()):
             self.close()  # the proxy has, while it was idle
         try:
@@ -105,13 +107,14 @@ class Client:
             seen.fault = "a reply without a request id"
             return False
         seen.request_id = headers["x-request-id"]
+        stays_open = headers.get("connection") != "close"
         if "content-length" not in headers:
-            return await self._read_stream(call, seen)
+            return await self._read_stream(call, seen) and stays_open
         body = await self._reader.readexactly(int(headers["content-length"]))
         seen.outcome = headers["x-kvgate-outcome"]
         if seen.outcome == "ok":
             seen.fault = _check_answer(call, [body])
-        return headers.get("connection") != "close"
+        return stays_open
 
     async def _read_stream(self, call: Call, seen: Seen) -> bool:
         data = b""

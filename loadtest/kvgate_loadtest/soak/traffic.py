@@ -13,6 +13,7 @@ from kvgate_loadtest.soak.replica import WINDOW
 from kvgate_loadtest.words import WORDS, filler
 
 GUEST = "guest"  # reloads remove it and bring it back
+SHADOW = "shadow"
 _MEMBER = "script"
 TENANTS: dict[str, dict[str, Any]] = {
     "chat": {"priority": "interactive", "max_wait_seconds": 0.5, "tokens_per_minute": 10**9},
@@ -26,7 +27,7 @@ TENANTS: dict[str, dict[str, Any]] = {
     },
     "batch": {"priority": "batch", "max_wait_seconds": 2, "max_concurrent": 8, "min_share": 0.1},
     "metered": {"max_wait_seconds": 1, "requests_per_minute": 60, "tokens_per_minute": 10_000},
-    "shadow": {"mode": "shadow"},
+    SHADOW: {"mode": "shadow"},
     GUEST: {"max_wait_seconds": 1, "max_concurrent": 4},
 }
 _KEY_HOLDERS = (*TENANTS, _MEMBER)

@@ -64,6 +64,14 @@ def test_a_kill_excuses_only_what_it_can_have_cut_or_left_unlogged():
     assert len(found("no reply", -9)) == len(found("no reply", -16)) == 3
 
 
+@pytest.mark.parametrize(("is_shadow", "num_problems"), [(True, 0), (False, 2)])
+def test_only_a_shadow_request_may_have_its_line_long_after_its_answer(is_shadow, num_problems):
+    seen = [*GOOD.seen, Seen("c", "ok", None, -16, -15, is_shadow)]
+    found = problems(replace(GOOD, seen=seen, killed_at=[-10.0]), judge_memory=False)
+
+    assert len(found) == num_problems
+
+
 def test_a_missing_gauge_does_not_pass_for_zero():
     with pytest.raises(Failed, match="kvgate_kv_reserved_tokens is missing"):
         problems(replace(GOOD, metrics=metrics()[:-1]), judge_memory=False)
@@ -103,3 +111,20 @@ async def test_the_client_tells_a_whole_stream_from_a_broken_one(reply, outcome,
             seen = await client.send(Call("sk-a", "/v1/completions", b"{}", 1, 2))
 
     assert (seen.outcome, seen.fault) == (outcome, fault)
+
+
+async def test_the_client_sends_nothing_more_after_a_stream_that_says_to_close():
+    reply = stream(THIS, REPLY, b"[DONE]").replace(b"\r\n", b"\r\nConnection: close\r\n", 1)
+
+    async def answer(reader, writer):
+        await reader.readuntil(b"{}")
+        writer.write(reply)
+        await reader.read(1)
+        writer.close()
+
+    async with await asyncio.start_server(answer, HOST, 0) as server:
+        with closing(Client(server.sockets[0].getsockname()[1])) as client:
+            call = Call("sk-a", "/v1/completions", b"{}", 1, 2)
+            seen = [await client.send(call) for _ in range(2)]
+
+    assert [(each.outcome, each.fault) for each in seen] == [("ok", None)] * 2
