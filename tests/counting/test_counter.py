@@ -140,6 +140,13 @@ async def test_without_a_tokenizer_counts_come_from_vllm(start, remote, name):
     assert counter.source.startswith("vLLM's /tokenize: ")
 
 
+async def test_without_a_tokenizer_a_small_prompt_waits_for_no_thread(start, monkeypatch):
+    counter = await start(tokenizer=None)
+    monkeypatch.delattr(lane.Lane, "run")
+
+    assert (await counter.count(demand_of(messages=HELLO))).exact
+
+
 async def test_tokenize_is_asked_about_a_response_in_the_terms_of_chat(start, remote):
     counter = await start(tokenizer=None)
     await counter.count(

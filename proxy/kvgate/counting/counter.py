@@ -153,7 +153,12 @@ class Counter:
     async def _count_text(self, demand: Demand, caller: Caller) -> Counted:
         lane = self._large_lane if demand.num_bytes > LARGE_BYTES else self._small_lane
         trusted = self._local_trust.believes(demand.traits)
-        local = await lane.run(lambda: self._try_locally(demand, trusted), caller)
+        # On a busy loop, the hop to a thread takes longer than the call to vLLM.
+        is_only_remote = self._local is None and lane is self._small_lane
+        if is_only_remote and longest_of_oversized(demand) is None:
+            local = None
+        else:
+            local = await lane.run(lambda: self._try_locally(demand, trusted), caller)
         if isinstance(local, Counted):
             return local
         if local is not None and trusted:
