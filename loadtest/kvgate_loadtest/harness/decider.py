@@ -40,7 +40,7 @@ def decider(_: Options) -> Rows:
     for name, load in _LOADS.items():
         for count in _NUM_GPUS:
             traffic, watch = build("h100_overload", sizes=Sizes(load=load * count)), _Stopwatch()
-            timed = {event: watch.timing(getattr(Admission, event)) for event in _EVENTS}
+            timed: dict[str, Any] = {e: watch.timing(getattr(Admission, e)) for e in _EVENTS}
             with patch.multiple(Admission, **timed):
                 results = simulate(traffic, Setup(H100, num_replicas=count)).results
             seconds = max(result.sent for result in results)
