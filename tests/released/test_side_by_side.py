@@ -13,13 +13,10 @@ import pytest
 from kvgate.admission.messages import Usage
 from kvgate.settings import StoreSettings, Tenant
 from kvgate.tenancy import Budgets, Quotas, Store
-from kvgate.tenancy import store as store_module
 from kvgate.tenancy.usage import Meter
-from kvgate.tenancy.usage import meter as meter_module
 from kvgate.tenancy.usage.in_store import InStore
 from kvgate.tenancy.usage.totals import Counts, Total
 from tests.tenancy.helpers import granted, refused, reserve
-from tests.tenancy.redis_server import RedisServer
 
 
 class OldProxy:
@@ -62,12 +59,8 @@ class OldProxy:
 
 
 @pytest.fixture
-def server(monkeypatch):
-    """A busy test machine must not look like a slow store."""
-    monkeypatch.setattr(store_module, "_CALL_SECONDS", 10)
-    monkeypatch.setattr(meter_module, "_CATCH_UP_SECONDS", 10)
-    with RedisServer() as server:
-        yield server
+def server(store):
+    return store
 
 
 @pytest.fixture

@@ -13,14 +13,12 @@ from kvgate.fleet.sharing.core import SharedCore
 from kvgate.fleet.sharing.veil import packed, veiled
 from kvgate.gateway.config import Config
 from kvgate.outcome import Outcome
-from kvgate.tenancy import store as store_module
 from tests.admission.gate import text
 from tests.server.test_resume import LONG, seen
 from tests.support import behaviours as do
 from tests.support.gate import settings_for, words
 from tests.support.scripted_model import SCRIPT, ScriptedModel
 from tests.support.waiting import until
-from tests.tenancy.redis_server import RedisServer
 
 TENANTS = {
     name: {
@@ -34,17 +32,9 @@ TENANTS = {
 
 
 @pytest.fixture
-def store(monkeypatch):
-    # A busy test machine must not look like a hung store.
-    monkeypatch.setattr(store_module, "_CALL_SECONDS", 10)
-    monkeypatch.setattr(election, "RENEW_SECONDS", 0.05)
-    with RedisServer() as server:
-        yield server
-
-
-@pytest.fixture
-def start_fleet(store, start_gate):
+def start_fleet(store, start_gate, monkeypatch):
     """The first of them decides."""
+    monkeypatch.setattr(election, "RENEW_SECONDS", 0.05)
 
     async def start(*vllms, count=2, **settings):
         gates = []

@@ -1,18 +1,5 @@
 """Two proxies in front of one vLLM."""
 
-import pytest
-
-from kvgate.tenancy import store as store_module
-from tests.tenancy.redis_server import RedisServer
-
-
-@pytest.fixture
-def store(monkeypatch):
-    # A busy test machine must not look like a hung store.
-    monkeypatch.setattr(store_module, "_CALL_SECONDS", 10)
-    with RedisServer() as server:
-        yield server
-
 
 async def test_proxies_with_a_store_share_a_quota(store, start_gate, vllm):
     settings = {"store": {"url": store.url}, "tenant_defaults": {"requests_per_minute": 2}}
