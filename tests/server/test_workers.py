@@ -11,7 +11,7 @@ import pytest
 
 from kvgate.fleet.accounts import OwnAccounts
 from kvgate.server.workers import pool
-from tests.server.test_one_decider import booked, roles, store  # noqa: F401
+from tests.server.test_one_decider import booked, roles
 from tests.support import behaviours as do
 from tests.support.gate import settings_for, words
 from tests.support.waiting import until
@@ -98,7 +98,7 @@ async def test_one_queue_outlives_a_worker_and_is_served_at_a_stop(start_workers
 
 
 async def test_workers_book_through_another_host_whose_page_shows_them(
-    store,  # noqa: F811
+    store,
     start_gate,
     start_workers,
     start_vllm,
